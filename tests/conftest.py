@@ -1,4 +1,4 @@
-"""The ``backend`` fixture, the ``gpu`` marker, and one seed for every test."""
+"""The ``backend`` and ``world`` fixtures, the ``gpu`` marker, and one seed for every test."""
 
 import os
 
@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
 
 from softtarget_ext import _backends
 from tests.support.backends import backend_parameters
+from tests.support.world import World
 
 
 def pytest_configure(config):
@@ -39,3 +40,18 @@ def backend(request, monkeypatch):
     _backends._resolve.cache_clear()
     yield request.param
     _backends._resolve.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def worlds(tmp_path_factory):
+    """A job of each size, which starts when first used."""
+    worlds = {size: World(size, tmp_path_factory) for size in (1, 2, 3, 4)}
+    yield worlds
+    for world in worlds.values():
+        world.stop()
+
+
+@pytest.fixture(params=[2, 3], ids="{}-ranks".format)
+def world(request, worlds):
+    """Where ``on_every_rank`` runs a test. Parametrise it indirectly for other sizes."""
+    return worlds[request.param]

@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from softtarget_ext import SoftTargetLoss
-from tests.stacks.libraries import needs
-from tests.stacks.problem import FEATURES, Classifier, assert_same_bits, draw
+from tests.support.libraries import needs
+from tests.support.problem import FEATURES, Classifier, assert_same_bits, draw
 
 FIXTURES = Path(__file__).parent
 

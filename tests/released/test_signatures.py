@@ -5,7 +5,7 @@ import pkgutil
 
 import pytest
 
-from tests.stacks.libraries import needs
+from tests.support.libraries import needs
 
 # Each function stands for a released signature, and is never edited.
 RELEASED = {

@@ -8,15 +8,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from softtarget_ext import IndexedDataset
-from tests.stacks.libraries import needs
-from tests.stacks.problem import (
+from tests.support.libraries import needs
+from tests.support.problem import (
     SAMPLES,
     assert_same_bits,
     new_criterion,
     new_dataset,
     new_model,
 )
-from tests.stacks.world import assert_same_on_all_ranks, launcher_environment, on_every_rank
+from tests.support.world import assert_same_on_all_ranks, launcher_environment, on_every_rank
 
 needs("lightning")
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.stacks.problem import (
+from tests.support.problem import (
     FEATURES,
     SAMPLES,
     Classifier,

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.stacks.problem import (
+from tests.support.problem import (
     CLASSES,
     FEATURES,
     Classifier,
@@ -21,7 +21,7 @@ from tests.stacks.problem import (
     draw,
     new_criterion,
 )
-from tests.stacks.world import assert_same_on_all_ranks, on_every_rank
+from tests.support.world import assert_same_on_all_ranks, on_every_rank
 
 ROWS = 12  # of a step, over all ranks
 

@@ -11,7 +11,7 @@ from softtarget_ext import _backends
 from softtarget_ext._backends import native
 from softtarget_ext._backends.cpu import CpuBackend
 from softtarget_ext._backends.interface import Backend
-from tests.emulator import ORDERS, emulated_backend
+from tests.backends.emulator import ORDERS, emulated_backend
 from tests.support.requirements import require
 
 CPU = torch.device("cpu")

@@ -10,9 +10,9 @@ import sys
 import pytest
 import torch
 
-from tests.stacks.libraries import needs
-from tests.stacks.world import LOOPBACK, SCENARIO_TIMEOUT_SECONDS
 from tests.support.docs import ROOT, run_page
+from tests.support.libraries import needs
+from tests.support.world import LOOPBACK, SCENARIO_TIMEOUT_SECONDS
 
 EXAMPLES = ROOT / "examples"
 EPOCHS = 6

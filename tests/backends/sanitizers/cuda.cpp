@@ -2,7 +2,7 @@
 // `cuda ORDER LABEL SAMPLE` records one row with those values, after a sound one of sample 0.
 #include <string>
 
-#include "../../csrc/cuda/api.h"
+#include "../../../csrc/cuda/api.h"
 #include "problem.h"
 
 using namespace softtarget;

@@ -4,13 +4,13 @@ import subprocess
 
 import pytest
 
-from tests.emulator import ORDERS
-from tests.emulator.build import compile_on_emulator, link
+from tests.backends.emulator import ORDERS
+from tests.backends.emulator.build import compile_on_emulator, link
 
 
 @pytest.fixture(scope="module")
 def program():
-    return link("faulty_kernels", compile_on_emulator("tests/emulator/faulty_kernels.cpp"))
+    return link("faulty_kernels", compile_on_emulator("tests/backends/emulator/faulty_kernels.cpp"))
 
 
 @pytest.fixture(params=range(len(ORDERS)), ids=ORDERS)

@@ -1,7 +1,7 @@
 // Takes the place of csrc/cuda/api.cu. A queue's device number selects the emulator's order.
 #include "intrinsics.h"
 // The kernels need the names above.
-#include "../../csrc/cuda/launches.cuh"
+#include "../../../csrc/cuda/launches.cuh"
 
 #ifdef __SSE__
 #include <pmmintrin.h>

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "../../csrc/operands.h"
+#include "../../../csrc/operands.h"
 
 namespace softtarget {
 

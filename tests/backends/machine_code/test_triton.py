@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from tests.machine_code import triton_compiler
-from tests.machine_code.sass import read_functions
-from tests.machine_code.triton_compiler import Call
+from tests.backends.machine_code import triton_compiler
+from tests.backends.machine_code.sass import read_functions
+from tests.backends.machine_code.triton_compiler import Call
 from tests.support.requirements import require
 
 # Every tile and every combination of types occurs once. Their full product would take hours, so

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss
 from softtarget_ext._module import distributed
-from tests.stacks.problem import (
+from tests.support.problem import (
     CLASSES,
     SAMPLES,
     assert_same_bits,
@@ -24,7 +24,7 @@ from tests.stacks.problem import (
     new_model,
     table_of,
 )
-from tests.stacks.world import on_every_rank
+from tests.support.world import on_every_rank
 
 
 def pair(**options):

@@ -21,8 +21,8 @@ from benchmarks.paper.models import build_model
 from benchmarks.paper.setting import Setting
 from benchmarks.paper.training import Execution, Run
 from examples import suspect_labels
+from tests.manual.test_demo import write_mnist_files
 from tests.support.docs import ROOT
-from tests.test_demo import write_mnist_files
 
 CPU = torch.device("cpu")
 TINY = Setting(depth=1, width=32, epochs=6, batch_size=20)

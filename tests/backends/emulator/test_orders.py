@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from softtarget_ext import SoftTargetLoss, _backends
-from tests.emulator import ORDERS, emulated_backend
+from tests.backends.emulator import ORDERS, emulated_backend
 from tests.support.batches import random_rows
 
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from softtarget_ext import IndexedDataset
-from tests.stacks.libraries import needs
-from tests.stacks.problem import (
+from tests.support.libraries import needs
+from tests.support.problem import (
     CLASSES,
     SAMPLES,
     assert_close_tables,
@@ -17,7 +17,7 @@ from tests.stacks.problem import (
     draw,
     new_criterion,
 )
-from tests.stacks.world import assert_same_on_all_ranks, launcher_environment, on_every_rank
+from tests.support.world import assert_same_on_all_ranks, launcher_environment, on_every_rank
 
 needs("transformers")
 

@@ -4,8 +4,8 @@ import subprocess
 import pytest
 
 from softtarget_ext._backends import native
-from tests.emulator import ORDERS
-from tests.emulator.build import compile_object, compile_on_emulator, link
+from tests.backends.emulator import ORDERS
+from tests.backends.emulator.build import compile_object, compile_on_emulator, link
 
 # Unoptimised, because that builds far sooner and keeps every access that the source makes.
 FLAGS = (
@@ -39,11 +39,11 @@ def cpu_program():
 
 @pytest.fixture(scope="module")
 def cuda_program():
-    return build_program("cuda", *compile_on_emulator("tests/emulator/api.cpp", *FLAGS))
+    return build_program("cuda", *compile_on_emulator("tests/backends/emulator/api.cpp", *FLAGS))
 
 
 def build_program(name, *objects):
-    main = compile_object(f"tests/sanitizers/{name}.cpp", *FLAGS)
+    main = compile_object(f"tests/backends/sanitizers/{name}.cpp", *FLAGS)
     # At a fixed address: older sanitizers crash under the wider randomisation of newer kernels.
     return link(name, [main, *objects], *FLAGS, "-no-pie")
 

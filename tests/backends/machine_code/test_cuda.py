@@ -5,7 +5,7 @@ import re
 import pytest
 
 from softtarget_ext._backends import native
-from tests.machine_code.sass import cuobjdump, read_functions
+from tests.backends.machine_code.sass import cuobjdump, read_functions
 from tests.support.requirements import require
 
 KERNELS = ("link_rows", "visit_rows", "reduce_rows", "scale_rows")

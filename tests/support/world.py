@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.stacks.problem import assert_same_bits
+from tests.support.problem import assert_same_bits
 
 # Only a hang reaches these.
 COLLECTIVE_TIMEOUT = timedelta(seconds=240)

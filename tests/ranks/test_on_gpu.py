@@ -7,9 +7,9 @@ import pytest
 import torch.distributed as dist
 
 from softtarget_ext._module.distributed import Peers
-from tests.stacks.problem import assert_same_bits, draw
-from tests.stacks.test_distributed import pair, refused, step
-from tests.stacks.world import LOOPBACK, on_every_rank
+from tests.ranks.test_dense import pair, refused, step
+from tests.support.problem import assert_same_bits, draw
+from tests.support.world import LOOPBACK, on_every_rank
 
 pytestmark = pytest.mark.gpu
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from softtarget_ext._backends import cuda, native
-from tests.emulator.build import compile_object, compile_on_emulator, link
+from tests.backends.emulator.build import compile_object, compile_on_emulator, link
 from tests.support.requirements import require
 
 # Order in scheduler.h.
@@ -64,7 +64,7 @@ def _load_module():
     import pybind11
 
     objects = [
-        *compile_on_emulator("tests/emulator/api.cpp", "-O2"),
+        *compile_on_emulator("tests/backends/emulator/api.cpp", "-O2"),
         compile_object(
             "csrc/bindings.cpp",
             f"-I{pybind11.get_include()}",

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from tests.support.requirements import require
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CACHE = ROOT / "build" / "emulator"
 COMPILER = os.environ.get("CXX", "g++")
 
@@ -33,7 +33,7 @@ def compile_on_emulator(source, *flags):
     cuda_flags = ("-isystem", _cuda_include_folder(), "-fno-strict-aliasing")
     return [
         compile_object(source, *cuda_flags, *flags),
-        compile_object("tests/emulator/scheduler.cpp", "-O2"),
+        compile_object("tests/backends/emulator/scheduler.cpp", "-O2"),
     ]
 
 

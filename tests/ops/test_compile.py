@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext.functional import soft_target_cross_entropy
-from tests.stacks.problem import CLASSES, assert_same_bits, draw, new_criterion
+from tests.support.problem import CLASSES, assert_same_bits, draw, new_criterion
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.stacks.problem import new_criterion
+from tests.support.problem import new_criterion
 
 
 @pytest.mark.parametrize(

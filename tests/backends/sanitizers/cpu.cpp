@@ -1,5 +1,5 @@
 // `cpu INSTRUCTION_SET` sweeps the CPU kernel.
-#include "../../csrc/cpu/driver.h"
+#include "../../../csrc/cpu/driver.h"
 #include "problem.h"
 
 using namespace softtarget;

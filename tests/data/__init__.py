@@ -1,0 +1,1 @@
+"""Sample numbers: data sets, tracked loaders and refresh."""

@@ -1,0 +1,1 @@
+"""The code in the README, the docs and the examples."""

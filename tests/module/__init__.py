@@ -1,0 +1,1 @@
+"""SoftTargetLoss itself: options, modes, devices and saved state."""

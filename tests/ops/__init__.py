@@ -1,0 +1,1 @@
+"""One call, from its input to the operators and autograd."""
