@@ -1,57 +1,24 @@
-// The Python module. It takes addresses and sizes, never tensors, so one build serves every version
-// of torch. softtarget_ext/_backends/native.py lays the arguments out, and is its only caller.
+// The Python module. softtarget_ext/_backends/cpu.py and cuda.py are its only callers.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <type_traits>
-
 #include "cpu/driver.h"
 #include "cuda/api.h"
+#include "from_python.h"
 
 namespace py = pybind11;
 
 namespace softtarget {
 namespace {
 
-template <typename Field>
-void read_field(py::handle value, Field& field) {
-  if constexpr (std::is_pointer_v<Field>) {
-    field = reinterpret_cast<Field>(value.cast<uintptr_t>());
-  } else if constexpr (std::is_enum_v<Field>) {
-    field = static_cast<Field>(value.cast<int>());
-  } else {
-    field = value.cast<Field>();
-  }
-}
-
-template <typename... Fields>
-void read_fields(const py::tuple& values, Fields&... fields) {
-  if (values.size() != sizeof...(fields)) {
-    throw py::type_error("the native module is from another version of softtarget_ext: rebuild it");
-  }
-  auto value = values.begin();
-  (read_field(*value++, fields), ...);
-}
-
-Forward to_forward(const py::tuple& parts) {
-  Forward call;
-  auto& [batch, table, rule, outputs] = call;
-  read_fields(parts[0], batch.logits, batch.labels, batch.probabilities, batch.samples, batch.rows,
-              batch.classes, batch.dtype);
-  read_fields(parts[1], table.ema, table.visits, table.samples);
-  read_fields(parts[2], rule.rates, rule.weight, rule.burn_in, rule.update_every, rule.ignore_index,
-              rule.label_smoothing, rule.starts_at_label, rule.lagged, rule.weighs_by_confidence,
-              rule.action);
-  read_fields(parts[3], outputs.loss, outputs.gradient, outputs.factors, outputs.loss_dtype,
-              outputs.reduction);
-  return call;
-}
-
-Backward to_backward(const py::tuple& fields) {
-  Backward call;
-  read_fields(fields, call.gradient, call.scale, call.upstream, call.result, call.rows,
-              call.classes, call.dtype, call.upstream_dtype, call.upstream_is_per_row);
-  return call;
+// A Python method that reads its operands, and then runs a kernel without the GIL.
+template <typename Call, typename... Arguments>
+auto cpu_method(Call (*read)(Arguments...), void (cpu::Driver::*run)(const Call&) const) {
+  return [=](const cpu::Driver& driver, Arguments... arguments) {
+    const Call call = read(arguments...);
+    const py::gil_scoped_release unlocked;
+    (driver.*run)(call);
+  };
 }
 
 void bind_cpu(py::module_& module) {
@@ -60,36 +27,32 @@ void bind_cpu(py::module_& module) {
       .def(py::init([](const std::string& instruction_set, uintptr_t parallel_for) {
         return cpu::Driver(instruction_set, reinterpret_cast<cpu::ParallelFor>(parallel_for));
       }))
-      .def("forward",
-           [](const cpu::Driver& driver, const py::tuple& arguments) {
-             const Forward call = to_forward(arguments);
-             const py::gil_scoped_release unlocked;
-             driver.forward(call);
-           })
-      .def("backward", [](const cpu::Driver& driver, const py::tuple& arguments) {
-        const Backward call = to_backward(arguments);
-        const py::gil_scoped_release unlocked;
-        driver.backward(call);
-      });
+      .def("dense_pass", cpu_method(from_python::dense_pass, &cpu::Driver::dense_pass))
+      .def("sampled_pass", cpu_method(from_python::sampled_pass, &cpu::Driver::sampled_pass))
+      .def("commit", cpu_method(from_python::commit, &cpu::Driver::commit))
+      .def("backward", cpu_method(from_python::backward, &cpu::Driver::backward));
 }
 
 #ifdef SOFTTARGET_CUDA_ARCHITECTURES
 // The GIL is released here too, since a launch blocks when the device's queue is full.
 void bind_cuda(py::module_& module) {
+  using Handle = py::handle;
   module.attr("cuda_architectures") = SOFTTARGET_CUDA_ARCHITECTURES;
   module.def("cuda_probe", &cuda::probe);
-  module.def("cuda_forward", [](const py::tuple& arguments, uintptr_t scratch, bool is_linked,
-                                int device, uintptr_t stream) {
-    const Forward call = to_forward(arguments);
-    const int64_t rows = call.batch.rows;
-    auto* const links = reinterpret_cast<int32_t*>(scratch);
-    auto* const sums = reinterpret_cast<float*>(links + 2 * rows);
-    const py::gil_scoped_release unlocked;
-    cuda::forward(call, {links, links + rows, sums, sums + rows}, is_linked,
-                  {device, reinterpret_cast<void*>(stream)});
-  });
-  module.def("cuda_backward", [](const py::tuple& arguments, int device, uintptr_t stream) {
-    const Backward call = to_backward(arguments);
+  module.def(
+      "cuda_dense_pass", [](Handle batch, Handle table, Handle rule, bool record, Handle outputs,
+                            Handle workspace, bool is_linked, int device, uintptr_t stream) {
+        const DenseForward call = from_python::dense_pass(batch, table, rule, record, outputs);
+        const int64_t rows = call.batch.rows;
+        auto* const links = from_python::address<int32_t>(workspace);
+        auto* const sums = reinterpret_cast<float*>(links + 2 * rows);
+        const py::gil_scoped_release unlocked;
+        cuda::dense_pass(call, {links, links + rows, sums, sums + rows}, is_linked,
+                         {device, reinterpret_cast<void*>(stream)});
+      });
+  module.def("cuda_backward", [](Handle gradient, Handle factors, Handle upstream, Handle result,
+                                 int device, uintptr_t stream) {
+    const Backward call = from_python::backward(gradient, factors, upstream, result);
     const py::gil_scoped_release unlocked;
     cuda::backward(call, {device, reinterpret_cast<void*>(stream)});
   });

@@ -1,5 +1,5 @@
 // What the kernels take. softtarget_ext/_operands.py describes each field, and Python has checked
-// every shape, type and device: only the values of labels and samples are left to check.
+// every shape, type and device: only the values of labels, samples and draws are left to check.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,9 @@ enum class DType : int { kFloat32, kBFloat16, kFloat16 };
 enum class Reduction : int { kNone, kSum, kMean };
 enum class Action : int { kRecord, kRead, kObserve };
 
+constexpr int kMaxDraws = 256;
+constexpr int32_t kNoLabel = -1;
+
 struct Batch {
   const void* logits;          // [rows, classes]
   const int64_t* labels;       // [rows], or null
@@ -18,12 +21,6 @@ struct Batch {
   int rows;
   int classes;
   DType dtype;
-};
-
-struct Table {
-  float* ema;       // [samples, classes]
-  int32_t* visits;  // [samples]
-  int64_t samples;
 };
 
 struct Rule {
@@ -48,11 +45,63 @@ struct Outputs {
   Reduction reduction;
 };
 
+// What a forward pass takes for either kind of table.
 struct Forward {
   Batch batch;
-  Table table;
   Rule rule;
   Outputs outputs;
+};
+
+// How many samples came back with another label, and the first of them.
+struct LabelChanges {
+  int64_t count, sample, before, after;
+};
+
+// Both null if labels are not checked.
+struct LabelCheck {
+  int32_t* labels;  // [samples]: each sample's last label, or kNoLabel
+  LabelChanges* changes;
+};
+
+struct DenseTable {
+  float* ema;       // [samples, classes]
+  int32_t* visits;  // [samples]
+  int64_t samples;
+  LabelCheck check;
+};
+
+struct DenseForward : Forward {
+  DenseTable table;
+};
+
+struct SampledTable {
+  int32_t* drawn;   // [samples, draws]: classes, in any order
+  int32_t* visits;  // [samples]
+  int64_t samples;
+  int draws;
+  LabelCheck check;
+};
+
+// What each row would write to a sampled table. All null in a call that does not record.
+struct Updates {
+  int32_t* drawn;   // [rows, draws]
+  int32_t* visits;  // [rows]; 0 for a row that is ignored or not finite, and so writes nothing
+  int32_t* labels;  // [rows], or null if labels are not checked
+};
+
+// It only reads the table. `outputs.gradient` may be `batch.logits` itself.
+struct SampledForward : Forward {
+  SampledTable table;
+  const int64_t* seeds;  // [rows]: the sample numbers that the draws are hashed from
+  Updates updates;
+};
+
+// Writes the first update of each sample to the table.
+struct Commit {
+  const int64_t* samples;  // [rows]
+  int rows;
+  Updates updates;
+  SampledTable table;
 };
 
 struct Backward {

@@ -59,8 +59,8 @@ SOFTTARGET_INLINE Visit plan_visit(const Rule& rule, int32_t visits) {
 
 // What is the same for every row of a call, worked out once on the host.
 struct Constants {
-  // Label smoothing, as y = floor + peak * (the one-hot label or the given probability).
-  float floor, peak;
+  // Label smoothing, as y = floor + label_scale * (the one-hot label or the given probability).
+  float floor, label_scale;
   // What the gradient is multiplied by as it is written. It guesses the mean's divisor, so that
   // backward finds nothing left to do unless rows are ignored or weighted.
   float scale;

@@ -4,6 +4,13 @@ from . import functional
 from ._backends import available_backends
 from ._data.dataset import IndexedDataset
 from ._module.loss import SoftTargetLoss
+from ._warnings import SoftTargetWarning
 
-__all__ = ["IndexedDataset", "SoftTargetLoss", "available_backends", "functional"]
+__all__ = [
+    "IndexedDataset",
+    "SoftTargetLoss",
+    "SoftTargetWarning",
+    "available_backends",
+    "functional",
+]
 __version__ = "0.1.0"

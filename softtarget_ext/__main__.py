@@ -44,8 +44,8 @@ def _installation() -> Iterator[tuple[str, str]]:
         yield "Triton", importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         yield "Triton", "not installed"
-    if native.load_obstacle:
-        yield "Build", native.load_obstacle.cause
+    if native.unavailable:
+        yield "Build", native.unavailable.reason
         return
     yield "Compiler", native.module.compiler
     yield "CUDA architectures", native.module.cuda_architectures or "none (built without nvcc)"
@@ -62,9 +62,9 @@ def _devices() -> Iterator[tuple[torch.device, str]]:
 
 
 def _verdict(backend: str, device: torch.device) -> tuple[bool, str]:
-    if obstacle := BACKENDS[backend].obstacle(device):
-        label = "FAILED" if obstacle.is_fault else "cannot run"
-        return not obstacle.is_fault, f"{label}: {obstacle.cause}"
+    if unavailable := BACKENDS[backend].why_unavailable(device):
+        label = "FAILED" if unavailable.is_broken else "cannot run"
+        return not unavailable.is_broken, f"{label}: {unavailable.reason}"
     for dtype, tolerance in _TOLERANCES.items():
         for classes in _CLASS_COUNTS:
             case = f"{classes} classes in {dtype}"

@@ -1,4 +1,6 @@
-from typing import Any
+from torch import Tensor
+
+from ._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 
 compiler: str
 cuda_architectures: str  # empty in a build without nvcc, which lacks the cuda_ functions too
@@ -7,11 +9,43 @@ def instruction_sets() -> list[str]: ...
 
 class CpuKernels:
     def __init__(self, instruction_set: str, parallel_for: int, /) -> None: ...
-    def forward(self, arguments: tuple[Any, ...], /) -> None: ...
-    def backward(self, arguments: tuple[Any, ...], /) -> None: ...
+    def dense_pass(
+        self,
+        batch: Batch,
+        table: DenseTensors,
+        rule: Rule,
+        record: bool,
+        outputs: Outputs | None,
+        /,
+    ) -> None: ...
+    def sampled_pass(
+        self,
+        batch: Batch,
+        table: SampledTensors,
+        rule: Rule,
+        seeds: Tensor,
+        updates: Updates | None,
+        outputs: Outputs | None,
+        /,
+    ) -> None: ...
+    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors, /) -> None: ...
+    def backward(
+        self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor, /
+    ) -> None: ...
 
 def cuda_probe(device: int, /) -> str: ...
-def cuda_forward(
-    arguments: tuple[Any, ...], scratch: int, is_linked: bool, device: int, stream: int, /
+def cuda_dense_pass(
+    batch: Batch,
+    table: DenseTensors,
+    rule: Rule,
+    record: bool,
+    outputs: Outputs | None,
+    workspace: Tensor,
+    is_linked: bool,
+    device: int,
+    stream: int,
+    /,
 ) -> None: ...
-def cuda_backward(arguments: tuple[Any, ...], device: int, stream: int, /) -> None: ...
+def cuda_backward(
+    gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor, device: int, stream: int, /
+) -> None: ...

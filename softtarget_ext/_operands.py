@@ -1,9 +1,14 @@
-"""What the operator hands to a back end. ``csrc/operands.h`` mirrors these for the kernels."""
+"""What the operators hand to a back end. ``csrc/operands.h`` mirrors these for the kernels."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ._options import Options
+
+MAX_DRAWS = 256
+NO_LABEL = -1
 
 
 class Batch(NamedTuple):
@@ -14,39 +19,47 @@ class Batch(NamedTuple):
     samples: Tensor  # int64 [rows]: the table row that each row belongs to
 
 
-class Table(NamedTuple):
-    """What is remembered about each sample."""
-
-    ema: Tensor  # float32 [samples, classes]
-    visits: Tensor  # int32 [samples]
-
-
 class Rule(NamedTuple):
     """The hyper-parameters."""
 
     # float32 [beta, gamma]. Python floats would recompile at each new value and freeze in a graph.
     rates: Tensor
     weight: Tensor | None  # [classes]
-    burn_in: int
-    update_every: int
-    ignore_index: int
-    label_smoothing: float
-    starts_at_label: bool
-    lagged: bool
-    weighs_by_confidence: bool
+    options: Options
 
 
-class Request(NamedTuple):
-    """What one call of the loss asks for."""
+class DenseTensors(NamedTuple):
+    """A dense table. The last two fields are None where labels are not checked."""
 
-    record: bool
-    reduction: str
-    loss_dtype: torch.dtype
-    backend: str
+    ema: Tensor  # float32 [samples, classes]
+    visits: Tensor  # int32 [samples]
+    labels: Tensor | None = None  # int32 [samples]: each sample's last label, or NO_LABEL
+    label_changes: Tensor | None = None  # int64 [4]: a count, then the first's sample and labels
+
+
+class SampledTensors(NamedTuple):
+    """A sampled table. Its other fields are those of a dense one."""
+
+    drawn: Tensor  # int32 [samples, draws]: classes, in any order
+    visits: Tensor
+    labels: Tensor | None = None
+    label_changes: Tensor | None = None
+
+
+TableTensors = DenseTensors | SampledTensors
+
+
+class Updates(NamedTuple):
+    """What each row would write to a sampled table."""
+
+    # int32 [rows, draws]. The old draws at a visit that does not draw; undefined where visits is 0.
+    drawn: Tensor
+    visits: Tensor  # int32 [rows]; 0 for a row that is ignored or not finite
+    labels: Tensor | None  # int32 [rows], or None where labels are not checked
 
 
 class Outputs(NamedTuple):
-    """What the forward pass leaves behind, since backward cannot reread a table that moves on.
+    """What the forward pass saves, since the table may have changed by the time of backward.
 
     The true gradient of a row is ``upstream * scale * gradient``. Under ``mean`` the kernels
     divide ``gradient`` by the row count as they write it, so that ``scale`` is usually exactly 1

@@ -3,13 +3,19 @@
 import torch
 from torch import Tensor
 
-from . import _checks
-from ._backends import BACKEND_NAMES
-from ._operands import Rule, Table
-from ._ops.cross_entropy import fused_cross_entropy, plain_cross_entropy
+from ._checks import check_is_tensor
+from ._operands import DenseTensors, Rule, SampledTensors, TableTensors
+from ._ops.cross_entropy import (
+    fused_loss,
+    only_for_evaluation,
+    plain_cross_entropy,
+    result_dtype,
+    shaped_as_rows,
+)
 from ._ops.inputs import Index, to_batch, to_weight
+from ._options import Options, checked_fraction, make_options
 
-__all__ = ["soft_target_cross_entropy"]
+__all__ = ["sampled_soft_target_cross_entropy", "soft_target_cross_entropy"]
 
 
 def soft_target_cross_entropy(
@@ -35,8 +41,8 @@ def soft_target_cross_entropy(
     """Cross-entropy against a blend of each sample's label and its averaged predictions.
 
     This is one call of :class:`softtarget_ext.SoftTargetLoss`, which describes the options. It
-    never communicates between ranks. Under ``no_grad`` or ``inference_mode`` it is plain
-    cross-entropy and writes nothing.
+    never communicates between ranks, and does not check labels. Under ``no_grad`` or
+    ``inference_mode`` it is plain cross-entropy and writes nothing.
 
     Args:
         input: Logits of shape ``[C]``, ``[B, C]`` or ``[B, C, d1, ...]``.
@@ -51,32 +57,88 @@ def soft_target_cross_entropy(
         weight: Class weights, which must be finite; this form does not check them.
         record: ``False`` uses the table and leaves it unchanged.
     """
-    for name, tensor in (("input", input), ("target", target), ("ema", ema), ("visits", visits)):
-        _checks.check_is_tensor(name, tensor)
-    rule = Rule(
-        torch.stack([_to_rate("beta", beta, input), _to_rate("gamma", gamma, input)]),
-        to_weight(weight, input),
-        _checks.checked_count("burn_in", burn_in, 0, _checks.INT32_MAX - 1),
-        _checks.checked_count("update_every", update_every, 1),
-        _checks.checked_ignore_index(ignore_index),
-        _checks.checked_fraction("label_smoothing", label_smoothing),
-        starts_at_label=_checks.checked_choice("init", init, ("prediction", "label")) == "label",
-        lagged=bool(lagged),
-        weighs_by_confidence=False,
+    check_is_tensor("ema", ema)
+    options = make_options(
+        burn_in=burn_in,
+        update_every=update_every,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        init=init,
+        lagged=lagged,
+        backend=backend,
     )
-    _checks.checked_choice("backend", backend, BACKEND_NAMES)
+    return _loss(
+        input, target, index, DenseTensors(ema, visits), beta, gamma, weight, record, options
+    )
+
+
+def sampled_soft_target_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    index: Index,
+    drawn: Tensor,
+    visits: Tensor,
+    *,
+    beta: float | Tensor = 0.7,
+    gamma: float | Tensor = 0.5,
+    burn_in: int = 2,
+    update_every: int = 2,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    init: str = "prediction",
+    lagged: bool = False,
+    record: bool = True,
+    backend: str = "auto",
+) -> Tensor:
+    """:func:`soft_target_cross_entropy` on a sampled table.
+
+    Args:
+        drawn: Contiguous int32 ``[num_samples, draws]`` on the input's device, with 1 to 256
+            draws, zero at first. Updated in place.
+    """
+    check_is_tensor("drawn", drawn)
+    options = make_options(
+        burn_in=burn_in,
+        update_every=update_every,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        init=init,
+        lagged=lagged,
+        backend=backend,
+    )
+    table = SampledTensors(drawn, visits)
+    return _loss(input, target, index, table, beta, gamma, weight, record, options)
+
+
+def _loss(
+    input: Tensor,
+    target: Tensor,
+    index: Index,
+    table: TableTensors,
+    beta: float | Tensor,
+    gamma: float | Tensor,
+    weight: Tensor | None,
+    record: bool,
+    options: Options,
+) -> Tensor:
+    for name, tensor in (("input", input), ("target", target), ("visits", table.visits)):
+        check_is_tensor(name, tensor)
+    rates = torch.stack([_to_rate("beta", beta, input), _to_rate("gamma", gamma, input)])
+    rule = Rule(rates, to_weight(weight, input), options)
     if not torch.is_grad_enabled() or input.is_meta:
-        return plain_cross_entropy(
-            input, target, weight, rule.ignore_index, reduction, rule.label_smoothing
-        )
+        return only_for_evaluation(plain_cross_entropy(input, target, weight, options))
     batch = to_batch(input, target, index)
-    table = Table(ema, visits)
-    return fused_cross_entropy(input, target, batch, table, rule, bool(record), reduction, backend)
+    loss = fused_loss(batch, table, rule, bool(record), result_dtype(input, target))
+    return shaped_as_rows(loss, input)
 
 
 def _to_rate(name: str, value: float | Tensor, input: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
-        return input.new_full((), _checks.checked_fraction(name, value), dtype=torch.float32)
+        return input.new_full((), checked_fraction(name, value), dtype=torch.float32)
     if value.dim() != 0:
         raise ValueError(f"{name} must be a number or a scalar tensor, got {list(value.shape)}")
     return value.detach().to(input.device, torch.float32)

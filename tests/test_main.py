@@ -11,7 +11,7 @@ import torch
 from softtarget_ext import __version__, available_backends
 from softtarget_ext.__main__ import main
 from softtarget_ext._backends import BACKENDS, native
-from softtarget_ext._backends.interface import Obstacle
+from softtarget_ext._backends.interface import Unavailable
 from softtarget_ext._backends.reference import ReferenceBackend
 
 
@@ -52,8 +52,8 @@ def test_a_gpu_is_checked_too(capsys):
 )
 def test_a_wrong_back_end_fails_and_the_rest_are_still_checked(monkeypatch, capsys, spoil, verdict):
     class Spoiled(ReferenceBackend):
-        def loss(self, batch, table, rule, request, outputs):
-            super().loss(batch, table, rule, request, outputs)
+        def dense_pass(self, batch, table, rule, record, outputs):
+            super().dense_pass(batch, table, rule, record, outputs)
             spoil(table, outputs)
 
     monkeypatch.setitem(BACKENDS, "cpu", Spoiled())
@@ -61,8 +61,8 @@ def test_a_wrong_back_end_fails_and_the_rest_are_still_checked(monkeypatch, caps
     assert re.search(f"cpu +{verdict}.*\n  torch +ok", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(("is_fault", "label"), [(False, "cannot run"), (True, "FAILED")])
-def test_a_native_module_may_be_absent_but_not_broken(monkeypatch, capsys, is_fault, label):
-    monkeypatch.setattr(native, "load_obstacle", Obstacle("the cause", is_fault))
-    assert main([]) == int(is_fault)
+@pytest.mark.parametrize(("is_broken", "label"), [(False, "cannot run"), (True, "FAILED")])
+def test_a_native_module_may_be_absent_but_not_broken(monkeypatch, capsys, is_broken, label):
+    monkeypatch.setattr(native, "unavailable", Unavailable("the cause", is_broken))
+    assert main([]) == int(is_broken)
     assert re.search(f"(?s)Build +the cause.*cpu +{label}: the cause", capsys.readouterr().out)

@@ -2,9 +2,11 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
+#include "../label_check.h"
 #include "../links.h"
 #include "kernel.h"
 
@@ -27,9 +29,9 @@ std::vector<std::pair<std::string, const Kernel*>> supported_kernels() {
 }
 
 // The messages are those of check_ranges in softtarget_ext/_checks.py.
-std::vector<RowState> checked_rows(const Forward& call) {
+std::vector<RowState> checked_rows(const Forward& call, int64_t num_samples) {
   using std::to_string;
-  const auto& [batch, table, rule, outputs] = call;
+  const auto& [batch, rule, outputs] = call;
   std::vector<RowState> rows(batch.rows);
   for (int row = 0; row < batch.rows; ++row) {
     const int64_t label = batch.labels ? batch.labels[row] : 0, sample = batch.samples[row];
@@ -39,9 +41,9 @@ std::vector<RowState> checked_rows(const Forward& call) {
                               " is out of range for num_classes=" + to_string(batch.classes) +
                               " and is not ignore_index=" + to_string(rule.ignore_index));
     }
-    if (sample < 0 || sample >= table.samples) {
+    if (sample < 0 || sample >= num_samples) {
       throw std::out_of_range("index " + to_string(sample) +
-                              " is out of range for num_samples=" + to_string(table.samples) +
+                              " is out of range for num_samples=" + to_string(num_samples) +
                               ": number the samples from 0, and wrap a data set in IndexedDataset "
                               "after splitting it");
     }
@@ -49,6 +51,32 @@ std::vector<RowState> checked_rows(const Forward& call) {
     rows[row].share = batch.labels && rule.weight ? rule.weight[label] : 1;
   }
   return rows;
+}
+
+// The message is that of check_draws in softtarget_ext/_checks.py.
+void check_draws(const SampledForward& call, const std::vector<RowState>& rows) {
+  const SampledTable& table = call.table;
+  constexpr size_t kPrefetchDistance = 8;
+  for (size_t row = 0; row < rows.size(); ++row) {
+    const int64_t sample = rows[row].sample;
+    const int64_t ahead = rows[std::min(row + kPrefetchDistance, rows.size() - 1)].sample;
+    if (ahead != kIgnored) {
+      __builtin_prefetch(table.drawn + ahead * table.draws);
+      __builtin_prefetch(table.visits + ahead);
+    }
+    if (sample == kIgnored) continue;
+    uint32_t largest = 0;  // a negative draw wraps around
+    for (int draw = 0; draw < table.draws; ++draw) {
+      largest = std::max<uint32_t>(largest, table.drawn[sample * table.draws + draw]);
+    }
+    const bool is_outside = largest >= static_cast<uint32_t>(call.batch.classes);
+    if (table.visits[sample] < 0 || (is_outside && table.visits[sample] > call.rule.burn_in)) {
+      throw std::out_of_range(
+          "the table is damaged: sample " + std::to_string(sample) +
+          " has negative visits, or a draw that is out of range for num_classes=" +
+          std::to_string(call.batch.classes) + ". Load a checkpoint, or call reset()");
+    }
+  }
 }
 
 // Chains the rows of each sample, through an open-addressed table of each sample's latest row.
@@ -80,7 +108,16 @@ void ask_for_huge_pages([[maybe_unused]] void* output, int rows, int classes, DT
 #endif
 }
 
-// The fewest rows that repay waking a thread. A row has a fixed cost of about 64 classes.
+float* thread_workspace(int classes) {
+  struct alignas(64) CacheLine {
+    float values[16];
+  };
+  thread_local std::vector<CacheLine> workspace;
+  workspace.resize(workspace_floats(classes) / 16 + 1);
+  return reinterpret_cast<float*>(workspace.data());
+}
+
+// The fewest rows that are worth a thread. A row has a fixed cost of about 64 classes.
 int grain_for(int elements, int classes) { return 1 + elements / (classes + 64); }
 
 }  // namespace
@@ -99,21 +136,56 @@ Driver::Driver(const std::string& instruction_set, ParallelFor parallel_for)
   if (!kernel_) throw std::invalid_argument("this processor cannot run " + instruction_set);
 }
 
-void Driver::forward(const Forward& call) const {
-  std::vector<RowState> rows = checked_rows(call);
+void Driver::dense_pass(const DenseForward& call) const {
+  std::vector<RowState> rows = checked_rows(call, call.table.samples);
   ask_for_huge_pages(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
   const int grain = grain_for(16384, call.batch.classes);
   // One thread takes rows in order anyway, and readers cannot collide.
   if (call.batch.rows > grain && call.rule.action != Action::kRead) link_rows(rows);
   in_parallel(call.batch.rows, grain, [&](int begin, int end) {
-    struct alignas(64) CacheLine {
-      float values[16];
-    };
-    thread_local std::vector<CacheLine> scratch;
-    scratch.resize(call.batch.classes / 16 + 1);
-    kernel_->visit_rows(call, rows.data(), begin, end, reinterpret_cast<float*>(scratch.data()));
+    kernel_->dense_rows(call, rows.data(), begin, end, thread_workspace(call.batch.classes));
   });
   if (call.outputs.loss) kernel_->reduce_rows(call, rows.data());
+}
+
+void Driver::sampled_pass(const SampledForward& call) const {
+  std::vector<RowState> rows = checked_rows(call, call.table.samples);
+  check_draws(call, rows);
+  ask_for_huge_pages(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
+  const int grain = grain_for(16384, call.batch.classes + 8 * call.table.draws);
+  in_parallel(call.batch.rows, grain, [&](int begin, int end) {
+    kernel_->sampled_rows(call, rows.data(), begin, end, thread_workspace(call.batch.classes));
+  });
+  if (call.outputs.loss) kernel_->reduce_rows(call, rows.data());
+}
+
+void Driver::commit(const Commit& call) const {
+  const bool checks_labels = call.table.check.labels && call.updates.labels;
+  const auto for_each_update = [&call](bool is_reversed, auto step) {
+    for (int count = 0; count < call.rows; ++count) {
+      const int row = is_reversed ? call.rows - 1 - count : count;
+      const int64_t sample = call.samples[row];
+      // The pass has checked the range, but another thread may have edited the index since.
+      if (call.updates.visits[row] != 0 && 0 <= sample && sample < call.table.samples)
+        step(row, sample);
+    }
+  };
+  for_each_update(false, [&](int row, int64_t sample) {
+    if (!checks_labels || call.updates.labels[row] == kNoLabel) return;
+    const int32_t label = call.updates.labels[row];
+    compare_labels(call.table.check, sample, std::exchange(call.table.check.labels[sample], label),
+                   label);
+  });
+  // Backwards, so that a sample's first row is the last to write.
+  for_each_update(true, [&](int row, int64_t sample) {
+    const int draws = call.table.draws;
+    std::copy_n(call.updates.drawn + int64_t{row} * draws, draws,
+                call.table.drawn + sample * draws);
+    call.table.visits[sample] = call.updates.visits[row];
+    if (checks_labels && call.updates.labels[row] != kNoLabel) {
+      call.table.check.labels[sample] = call.updates.labels[row];
+    }
+  });
 }
 
 void Driver::backward(const Backward& call) const {

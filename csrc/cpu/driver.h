@@ -1,4 +1,4 @@
-// Runs the CPU kernel: picks its instruction set, checks ranges, and spreads rows over threads.
+// Runs the CPU kernels: picks their instruction set, checks ranges, and spreads rows over threads.
 #pragma once
 
 #include <string>
@@ -23,8 +23,11 @@ class Driver {
  public:
   Driver(const std::string& instruction_set, ParallelFor parallel_for);
 
-  // Throws std::out_of_range for a bad label or sample, before anything is written.
-  void forward(const Forward& call) const;
+  // Both passes throw std::out_of_range for a bad label, sample or draw, before anything is
+  // written.
+  void dense_pass(const DenseForward& call) const;
+  void sampled_pass(const SampledForward& call) const;
+  void commit(const Commit& call) const;
   void backward(const Backward& call) const;
 
  private:

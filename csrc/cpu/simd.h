@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <type_traits>
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -47,17 +48,20 @@ inline Floats keep_first(int count, Floats values, float filler) {
 }
 
 // Folds the two halves of a vector together until one value is left.
-template <int kCount = kLanes, typename Combine>
-inline float fold(typename VectorOf<float, kCount>::Type values, Combine combine) {
+template <typename Vector, typename Combine>
+inline auto fold(Vector values, Combine combine) {
+  using Lane = std::decay_t<decltype(values[0])>;
+  constexpr int kCount = sizeof values / sizeof(Lane);
   if constexpr (kCount == 2) {
     return combine(values[0], values[1]);
   } else {
-    typename VectorOf<float, kCount / 2>::Type halves[2];
+    typename VectorOf<Lane, kCount / 2>::Type halves[2];
     std::memcpy(halves, &values, sizeof values);
-    return fold<kCount / 2>(combine(halves[0], halves[1]), combine);
+    return fold(combine(halves[0], halves[1]), combine);
   }
 }
 
+constexpr auto smaller = [](auto a, auto b) { return a < b ? a : b; };
 constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 constexpr auto plus = [](auto a, auto b) { return a + b; };
 

@@ -15,27 +15,27 @@ void check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
-// Makes the queue's device current while it lives, and launches on the queue's stream.
+// Makes the stream's device current while it lives, and launches on the stream's stream.
 class Launcher {
  public:
-  explicit Launcher(Queue queue) : queue_(queue) {
+  explicit Launcher(Stream stream) : stream_(stream) {
     check(cudaGetDevice(&callers_device_));
-    if (callers_device_ != queue.device) check(cudaSetDevice(queue.device));
+    if (callers_device_ != stream.device) check(cudaSetDevice(stream.device));
   }
   Launcher(const Launcher&) = delete;
   ~Launcher() {
-    if (callers_device_ != queue_.device) cudaSetDevice(callers_device_);
+    if (callers_device_ != stream_.device) cudaSetDevice(callers_device_);
   }
 
   template <typename... Parameters, typename... Arguments>
   void operator()(void (*kernel)(Parameters...), Shape shape, const Arguments&... arguments) const {
-    const dim3 block(shape.team_size, shape.teams_per_block);
-    kernel<<<shape.blocks, block, 0, static_cast<cudaStream_t>(queue_.stream)>>>(arguments...);
+    const dim3 block(shape.group_size, shape.groups_per_block);
+    kernel<<<shape.blocks, block, 0, static_cast<cudaStream_t>(stream_.handle)>>>(arguments...);
     check(cudaGetLastError());
   }
 
  private:
-  Queue queue_;
+  Stream stream_;
   int callers_device_;
 };
 
@@ -52,10 +52,11 @@ std::string probe(int device) {
   }
 }
 
-void forward(const Forward& call, const Scratch& scratch, bool is_linked, Queue queue) {
-  launch_forward(call, scratch, is_linked, Launcher(queue));
+void dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
+                Stream stream) {
+  launch_dense_pass(call, workspace, is_linked, Launcher(stream));
 }
 
-void backward(const Backward& call, Queue queue) { launch_backward(call, Launcher(queue)); }
+void backward(const Backward& call, Stream stream) { launch_backward(call, Launcher(stream)); }
 
 }  // namespace softtarget::cuda

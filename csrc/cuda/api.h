@@ -7,13 +7,13 @@
 
 namespace softtarget::cuda {
 
-struct Queue {
+struct Stream {
   int device;
-  void* stream;
+  void* handle;
 };
 
 // Device memory, [rows] each.
-struct Scratch {
+struct Workspace {
   int32_t* previous;  // see links.h
   int32_t* next;
   float* losses;
@@ -24,7 +24,8 @@ struct Scratch {
 std::string probe(int device);
 
 // `is_linked` says that the caller has filled in the links.
-void forward(const Forward& call, const Scratch& scratch, bool is_linked, Queue queue);
-void backward(const Backward& call, Queue queue);
+void dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
+                Stream stream);
+void backward(const Backward& call, Stream stream);
 
 }  // namespace softtarget::cuda

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "../rule.h"
-#include "layout.cuh"
 #include "memory.cuh"
+#include "tiling.cuh"
 
 namespace softtarget::cuda {
 
@@ -26,7 +26,7 @@ struct RowView {
 
 // Without kHasOptions there are no class weights or probability targets, and the arithmetic has no
 // branch at all: packs past the row's end hold values that add nothing, and are never stored.
-template <typename T, typename Layout, bool kHasOptions>
+template <typename T, typename Tiling, bool kHasOptions>
 class Chunk {
  public:
   // Nothing here uses what it loads, so the whole chunk is in flight at once.
@@ -34,7 +34,7 @@ class Chunk {
       : row_(row), first_(first), remaining_(row.call.batch.classes - first) {
     const T* const logits = static_cast<const T*>(row.call.batch.logits) + row.in_batch + first;
     const int stored_remaining = row.visit.reads_table ? remaining_ : 0;
-    Layout::for_each_pack([&](int pack, int offset) {
+    Tiling::for_each_pack([&](int pack, int offset) {
       logits_[pack] = filled_pack<kWidth, T>(-INFINITY);
       stored_[pack] = {};
       if (offset < remaining_) logits_[pack] = load_pack<kWidth>(logits + offset);
@@ -45,7 +45,7 @@ class Chunk {
 
   SOFTTARGET_INLINE float largest_logit() const {
     float largest = -FLT_MAX;
-    Layout::for_each_pack([&](int pack, int) {
+    Tiling::for_each_pack([&](int pack, int) {
       for (const T logit : logits_[pack].values) largest = fmaxf(largest, logit);
     });
     return largest;
@@ -54,7 +54,7 @@ class Chunk {
   // The sums of rule.h over logits less `shift`. Their exponentials are kept for write().
   SOFTTARGET_INLINE RowSums<float> exponentiate(float shift) {
     RowSums<float> sums = {};
-    Layout::for_each_pack([&](int pack, int offset) {
+    Tiling::for_each_pack([&](int pack, int offset) {
       float shifted[kWidth];
       for (int i = 0; i < kWidth; ++i) {
         shifted[i] = static_cast<float>(logits_[pack].values[i]) - shift;
@@ -75,35 +75,37 @@ class Chunk {
     const int average_remaining = row_.visit.writes_table && result.is_finite ? remaining_ : 0;
     const int gradient_remaining = gradients ? remaining_ : 0;
     auto* const own_gradient = gradients ? gradients + row_.in_batch + first_ : nullptr;
-    float peak = 0;
-    Layout::for_each_pack([&](int pack, int offset) {
+    float largest_average = 0;
+    Tiling::for_each_pack([&](int pack, int offset) {
       Pack<float, kWidth> average;
       Pack<GradientOf<T>, kWidth> gradient;
       for_each_column(pack, offset, [&](int i, auto column) {
         average.values[i] = result.mix(row_.visit.average, column);
         gradient.values[i] = result.gradient(row_.visit.target, scale, column);
-        peak = fmaxf(peak, average.values[i]);
+        largest_average = fmaxf(largest_average, average.values[i]);
       });
       if (offset < average_remaining) store_pack(row_.average + first_ + offset, average);
       if (offset < gradient_remaining) store_pack(own_gradient + offset, gradient);
     });
-    return peak;
+    return largest_average;
   }
 
  private:
-  static constexpr int kWidth = Layout::kWidth;
+  static constexpr int kWidth = Tiling::kWidth;
 
   template <typename Step>
   SOFTTARGET_INLINE void for_each_column(int pack, int offset, Step step) const {
-    const float floor = row_.constants.floor, peak = row_.constants.peak;
+    const float floor = row_.constants.floor, label_scale = row_.constants.label_scale;
     const bool is_inside = offset < remaining_;
     Pack<float, kWidth> label, weight = filled_pack<kWidth>(1.0f);
     for (int i = 0; i < kWidth; ++i) {
-      label.values[i] = row_.label - first_ == offset + i ? floor + peak : is_inside ? floor : 0;
+      label.values[i] = row_.label - first_ == offset + i ? floor + label_scale
+                        : is_inside                       ? floor
+                                                          : 0;
     }
     if (const float* given = row_.call.batch.probabilities; kHasOptions && given && is_inside) {
       label = load_pack<kWidth>(given + row_.in_batch + first_ + offset);
-      for (float& value : label.values) value = floor + peak * value;
+      for (float& value : label.values) value = floor + label_scale * value;
     }
     if (const float* weights = row_.call.rule.weight; kHasOptions && weights && is_inside) {
       weight = load_pack<kWidth>(weights + first_ + offset);
@@ -121,8 +123,8 @@ class Chunk {
 
   const RowView& row_;
   int first_, remaining_;
-  Pack<T, kWidth> logits_[Layout::kPacks];
-  Pack<float, kWidth> exps_[Layout::kPacks], stored_[Layout::kPacks];
+  Pack<T, kWidth> logits_[Tiling::kPacks];
+  Pack<float, kWidth> exps_[Tiling::kPacks], stored_[Tiling::kPacks];
 };
 
 }  // namespace softtarget::cuda

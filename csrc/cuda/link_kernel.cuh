@@ -6,7 +6,7 @@
 
 #include "../links.h"
 #include "api.h"
-#include "team.cuh"
+#include "thread_group.cuh"
 
 namespace softtarget::cuda {
 
@@ -48,7 +48,7 @@ SOFTTARGET_INLINE bool is_ignored(const Forward& call, int row) {
 
 // Blocks have at least kTileRows threads.
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    link_rows(const Forward call, const Scratch scratch) {
+    link_rows(const Forward call, const Workspace workspace) {
   __shared__ SampleSet tile_samples;
   __shared__ int last_before[SampleSet::kSlots], first_after[SampleSet::kSlots];
   __shared__ int slot_of[kTileRows];
@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       if (other > thread && begin + other < next) next = begin + other;
     }
   }
-  scratch.previous[row] = previous;
-  scratch.next[row] = next < rows ? next : kNoRow;
+  workspace.previous[row] = previous;
+  workspace.next[row] = next < rows ? next : kNoRow;
 }
 
 }  // namespace softtarget::cuda

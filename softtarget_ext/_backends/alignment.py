@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from .._operands import Batch, Rule, Table
+from .._operands import Batch, DenseTensors, Rule
 
 
 def pack_width(classes: int) -> int:
@@ -15,7 +15,7 @@ def pack_width(classes: int) -> int:
     return math.gcd(4, classes)
 
 
-def aligned(batch: Batch, table: Table, rule: Rule) -> tuple[Batch, Table, Rule]:
+def aligned(batch: Batch, table: DenseTensors, rule: Rule) -> tuple[Batch, DenseTensors, Rule]:
     """The operands, with a copy in place of any that starts inside a pack.
 
     Narrower reads would reorder a row's sums. A whole tensor, and any slice of its rows, needs no
@@ -26,7 +26,7 @@ def aligned(batch: Batch, table: Table, rule: Rule) -> tuple[Batch, Table, Rule]
         target = _on_pack(target)
     if rule.weight is not None:
         rule = rule._replace(weight=_on_pack(rule.weight))
-    return Batch(_on_pack(logits), target, samples), Table(_on_pack(table.ema), table.visits), rule
+    return Batch(_on_pack(logits), target, samples), table._replace(ema=_on_pack(table.ema)), rule
 
 
 def _on_pack(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The ``cpu`` back end: the vectorised kernel in ``csrc/cpu``, on torch's threads."""
+"""The ``cpu`` back end: the vectorised kernels in ``csrc/cpu``, on torch's threads."""
 
 import ctypes
 import functools
@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .._operands import Batch, Outputs, Request, Rule, Table
+from .. import _compat
+from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 from . import native
-from .interface import Obstacle
+from .interface import Unavailable
 
 if TYPE_CHECKING:
     from .._native import CpuKernels
@@ -22,27 +23,38 @@ class CpuBackend:
         """Use one of ``_native.instruction_sets()``; by default the first, which is the best."""
         self._instruction_set = instruction_set
 
-    def obstacle(self, device: torch.device) -> Obstacle | None:
+    def why_unavailable(self, device: torch.device) -> Unavailable | None:
         if device.type != "cpu":
-            return Obstacle("it takes CPU tensors")
-        if native.load_obstacle:
-            return native.load_obstacle
+            return Unavailable("it takes CPU tensors")
+        if native.unavailable:
+            return native.unavailable
         try:
             _torch_parallel_for()
         except (OSError, AttributeError) as error:
-            return Obstacle(f"torch's thread pool cannot be reached: {error}", is_fault=True)
+            return Unavailable(f"torch's thread pool cannot be reached: {error}", is_broken=True)
         return None
 
-    def loss(
-        self, batch: Batch, table: Table, rule: Rule, request: Request, outputs: Outputs
+    def dense_pass(
+        self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
     ) -> None:
-        self._kernels.forward(native.forward_arguments(batch, table, rule, request, outputs))
+        self._kernels.dense_pass(batch, table, rule, record, outputs)
 
-    def update(self, batch: Batch, table: Table, rule: Rule) -> None:
-        self._kernels.forward(native.forward_arguments(batch, table, rule, None, None))
+    def sampled_pass(
+        self,
+        batch: Batch,
+        table: SampledTensors,
+        rule: Rule,
+        seeds: Tensor,
+        updates: Updates | None,
+        outputs: Outputs | None,
+    ) -> None:
+        self._kernels.sampled_pass(batch, table, rule, seeds, updates, outputs)
+
+    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
+        self._kernels.commit(samples, updates, table)
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
-        self._kernels.backward(native.backward_arguments(gradient, factors, upstream, result))
+        self._kernels.backward(gradient, factors, upstream, result)
 
     @functools.cached_property
     def _kernels(self) -> "CpuKernels":
@@ -52,5 +64,5 @@ class CpuBackend:
 
 def _torch_parallel_for() -> int:
     """The address of torch's stable C entry to its thread pool, found without linking to torch."""
-    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    function = ctypes.CDLL(_compat.extension_path).torch_parallel_for
     return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -5,30 +5,55 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._operands import Batch, Outputs, Request, Rule, Table
+from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 
 
-class Obstacle(NamedTuple):
+class Unavailable(NamedTuple):
     """Why a back end cannot run."""
 
-    cause: str
-    is_fault: bool = False  # it is installed and suits the device, and still does not load
+    reason: str
+    is_broken: bool = False  # it is installed and suits the device, and still does not load
 
 
 class Backend(Protocol):
+    """In both passes, a batch with no target is observed, and ``outputs`` is written whole.
+
+    What a pass records has the same bits with or without ``outputs``, and whatever a row's
+    position in the batch or address in memory.
+    """
+
     # The type of device on which ``auto`` considers it; None for every type.
     device_type: str | None
 
-    def obstacle(self, device: torch.device) -> Obstacle | None:
-        """Why it cannot run on ``device``, if it cannot."""
+    def why_unavailable(self, device: torch.device) -> Unavailable | None:
+        """None if it can run on ``device``."""
 
-    def loss(
-        self, batch: Batch, table: Table, rule: Rule, request: Request, outputs: Outputs
+    def dense_pass(
+        self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
     ) -> None:
-        """Write every element of ``outputs``, and the table if the request records."""
+        """Visit the rows as if in order. If it records, write the table and check the labels."""
 
-    def update(self, batch: Batch, table: Table, rule: Rule) -> None:
-        """Leave the very bits that a recording ``loss`` leaves; observe if there is no target."""
+    def sampled_pass(
+        self,
+        batch: Batch,
+        table: SampledTensors,
+        rule: Rule,
+        seeds: Tensor,
+        updates: Updates | None,
+        outputs: Outputs | None,
+    ) -> None:
+        """Visit each row independently, and leave the table unchanged.
+
+        It records if there are ``updates`` to write. ``seeds``, int64 ``[rows]``, are the sample
+        numbers that the draws are hashed from; they differ from ``batch.samples`` where ``table``
+        holds rows gathered from a larger one. ``outputs.gradient`` may be ``batch.logits`` itself.
+        """
+
+    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
+        """Write each sample's first update whose visits are not 0, and check every such label.
+
+        Those rows' samples are known to be in range. An update with ``NO_LABEL`` keeps the label.
+        """
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
         """Write ``upstream * scale * gradient`` to ``result``, which may be ``gradient`` itself.

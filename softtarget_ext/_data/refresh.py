@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, default_collate, default_convert
 
+from .. import _compat
 from .._ops.inputs import Index
 from .dataset import IndexedDataset, is_map_style, whole_dataset
 from .tracking import TrackedLoader
@@ -77,9 +77,8 @@ def _with_indices(loader: Iterable[Any]) -> Iterator[tuple[Any, Index]]:
 
 def _sparing_its_loop(loader: Any) -> Any:
     """Persistent workers serve one loop at a time: restarting them would end the caller's epoch."""
-    if type(loader) is not DataLoader or loader._iterator is None:
-        return loader
-    if loader._iterator._num_yielded == operator.length_hint(loader):
+    running = _compat.persistent_iterator(loader) if type(loader) is DataLoader else None
+    if running is None or _compat.batches_yielded(running) == operator.length_hint(loader):
         return loader
     twin = copy.copy(loader)
     vars(twin)["persistent_workers"] = False
@@ -110,6 +109,6 @@ def _to_device(batch: Any, device: torch.device) -> Any:
     def can_move(part: Any) -> bool:  # tensors, packed sequences, a tokeniser's output
         return hasattr(part, "to")
 
-    return tree_map(
+    return _compat.tree_map(
         lambda part: part.to(device) if can_move(part) else part, batch, is_leaf=can_move
     )

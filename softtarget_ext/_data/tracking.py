@@ -14,11 +14,10 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._compile import _disable_dynamo  # the public form imports the whole compiler at once
 from torch.utils.data import DataLoader, DistributedSampler, default_collate, default_convert
 
-from .._ops.inputs import row_shape
-from .._ops.operator import refuse_recomputation
+from .. import _compat
+from .._ops.visits import refuse_recomputation
 from .dataset import is_map_style, whole_dataset
 from .numbered import numbered_copy
 
@@ -63,11 +62,25 @@ class Tracker:
         if not torch.compiler.is_compiling() and (current := self._current()) is not None:
             current.is_noted = True
 
-    def claim(self, input: Tensor, record: bool) -> Tensor:
+    def claim(self, shape: tuple[int, ...], record: bool) -> Tensor:
         """The sample numbers for a training call that came without them."""
         if torch.compiler.is_compiling():
-            torch._dynamo.graph_break(msg=f"To compile SoftTargetLoss whole, {_USE_INDEX}.")
-        return self._claim(row_shape(input), record)
+            _compat.graph_break(f"To compile SoftTargetLoss whole, {_USE_INDEX}.")
+        if _compat.is_traced_without_guards():
+            raise RuntimeError(
+                f"a traced graph would record every batch under this batch's samples: {_USE_INDEX}"
+            )
+        return self._claim(shape, record)
+
+    @_compat.never_compiled
+    def note_recorded(self) -> None:
+        """The claimed batch is in the table. Until then, a call that failed may be tried again."""
+        if (current := self._current()) is not None:
+            current.is_recorded = True
+
+    def forget_samples(self) -> None:
+        """The table has been renumbered, so the next data set need not be the last one."""
+        self._samples = None
 
     def before_draw(self, drawing: "_Pass", is_training: bool) -> None:
         """Refuse to replace an unused batch; in evaluation, refuse only a later training call."""
@@ -91,7 +104,7 @@ class Tracker:
             )
         self._samples = samples
 
-    @_disable_dynamo
+    @_compat.never_compiled
     def _claim(self, shape: tuple[int, ...], record: bool) -> Tensor:
         refuse_recomputation()
         current = self._current()
@@ -117,7 +130,6 @@ class Tracker:
                 f"the tracked batch has samples of shape {list(current.numbers.shape)} and input "
                 f"has rows of shape {list(shape)}. To split, join or reshape batches, {_USE_INDEX}"
             )
-        current.is_recorded |= record
         return torch.from_numpy(current.numbers)
 
     def _current(self) -> "_Pass | None":
@@ -133,7 +145,8 @@ class TrackedLoader(DataLoader[Any]):
                 f"track() takes a plain DataLoader, got {type(loader).__name__}, which may read "
                 f"ahead or reorder samples: {_USE_INDEX}"
             )
-        vars(self).update(vars(loader), _iterator=None)
+        vars(self).update(vars(loader))
+        _compat.set_persistent_iterator(self, None)
         self._criterion = criterion
         self._tracker = tracker
         self._pass_with_workers: weakref.ref[_Pass] | None = None
@@ -144,7 +157,7 @@ class TrackedLoader(DataLoader[Any]):
         self._check_trackable()
         batches = self._start()
         started = _Pass(self, batches)
-        if batches is self._iterator:
+        if batches is _compat.persistent_iterator(self):
             self._pass_with_workers = weakref.ref(started)
         return started
 
@@ -160,7 +173,7 @@ class TrackedLoader(DataLoader[Any]):
             return iter(numbered_copy(self, persistent_workers=False))
         numbered = numbered_copy(self)
         batches = iter(numbered)
-        self._iterator = numbered._iterator
+        _compat.set_persistent_iterator(self, _compat.persistent_iterator(numbered))
         return batches
 
     def _check_trackable(self) -> None:

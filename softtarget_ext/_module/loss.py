@@ -1,47 +1,50 @@
 """The module that takes the place of ``nn.CrossEntropyLoss``."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
-from torch._subclasses import FakeTensor
 from torch.utils.data import DataLoader
 
-from .. import _checks
-from .._backends import BACKEND_NAMES, BACKENDS, select_backend
+from .. import _compat
+from .._checks import check_is_tensor, check_samples
 from .._data.refresh import observe_loader
 from .._data.tracking import TrackedLoader, Tracker
-from .._operands import Batch, Rule, Table
-from .._ops.cross_entropy import fused_cross_entropy, plain_cross_entropy
-from .._ops.inputs import Index, to_batch, to_weight
-from .._ops.operator import update_table
-from .distributed import Peers, Replica
-from .table import TableModule
+from .._operands import Batch, Rule, TableTensors
+from .._ops import targets
+from .._ops.cross_entropy import (
+    fused_loss,
+    only_for_evaluation,
+    plain_cross_entropy,
+    result_dtype,
+    shaped_as_rows,
+    update_table,
+)
+from .._ops.inputs import Index, row_shape, to_batch, to_samples
+from .._options import make_options, with_option
+from .._ranks.peers import Peers
+from .._tables import make_table
+from . import pickling
+from .idle_monitor import IdleMonitor
+from .label_monitor import LabelMonitor
+from .rates import Rates
+from .saving import SavedModule
 
-# Applied at every assignment, in the constructor or after it.
-_OPTION_CHECKS: dict[str, Callable[[Any], Any]] = {
-    "update_every": lambda value: _checks.checked_count("update_every", value, 1),
-    "ignore_index": _checks.checked_ignore_index,
-    "reduction": _checks.checked_reduction,
-    "label_smoothing": lambda value: _checks.checked_fraction("label_smoothing", value),
-    "init": lambda value: _checks.checked_choice("init", value, ("prediction", "label")),
-    "lagged": bool,
-    "online": bool,
-    "backend": lambda value: _checks.checked_choice("backend", value, BACKEND_NAMES),
-    "sync": bool,
-}
-_SHOWN_SETTINGS = ("num_samples", "num_classes", "beta", "gamma", "burn_in", "update_every")
-_SHARED_SETTINGS = (*_SHOWN_SETTINGS, "ignore_index", "label_smoothing", "init", "lagged")
-_NOT_ONE_GRAPH = (
-    "SoftTargetLoss exchanges batches of any size between ranks, which no graph can hold: "
-    "call it outside the region compiled with fullgraph=True."
+_SHOWN_SETTINGS = (
+    "num_samples",
+    "num_classes",
+    "draws",
+    "beta",
+    "gamma",
+    "burn_in",
+    "update_every",
 )
 
 
-class SoftTargetLoss(TableModule):
+class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
     """Cross-entropy against a blend of each sample's label and its averaged past predictions.
 
     The loss must know which sample each row is. Either let it watch the loader::
@@ -56,6 +59,8 @@ class SoftTargetLoss(TableModule):
     Args:
         num_samples: The size of the training set.
         num_classes: The model's number of outputs.
+        draws: Keep this many random draws from each average, from 1 to 256, in
+            ``4 * draws + 8`` bytes a sample. None keeps each whole average.
         beta: The share of its old value that an average keeps at an update.
         gamma: The average's share of the target; the label has the rest.
         burn_in: How many visits a sample trains on its label alone.
@@ -64,6 +69,8 @@ class SoftTargetLoss(TableModule):
         init: Where an average starts: ``"prediction"`` or ``"label"``.
         lagged: Blend the average as it was before this visit's update.
         online: If ``False``, calls never record; only :meth:`observe` and :meth:`refresh` do.
+        check_labels: Warn when a sample comes back with another label, which usually means that
+            rows are recorded under the wrong sample.
         backend: ``"auto"``, ``"cuda"``, ``"triton"``, ``"cpu"`` or ``"torch"``.
         device: Where the table starts. It follows the logits from there.
         sync: Under ``torch.distributed``, keep one table on all ranks. Recording calls,
@@ -71,18 +78,26 @@ class SoftTargetLoss(TableModule):
         process_group: The ranks that share a table; all of them by default.
 
     Attributes:
-        ema: The averages, float32 ``[num_samples, num_classes]``; zero until burn-in ends.
+        ema: A dense table's averages, float32 ``[num_samples, num_classes]``; zero until burn-in
+            ends.
+        drawn: A sampled table's draws, int32 ``[num_samples, draws]``.
         visits: Each sample's count of visits, int32 ``[num_samples]``.
     """
 
-    weight: Tensor | None
-    _rates: Tensor
+    update_every: int
+    init: str
+    lagged: bool
+    online: bool
+    check_labels: bool
+    backend: str
+    sync: bool
 
     def __init__(
         self,
         num_samples: int,
         num_classes: int,
         *,
+        draws: int | None = None,
         beta: float = 0.7,
         gamma: float = 0.5,
         burn_in: int = 2,
@@ -94,39 +109,30 @@ class SoftTargetLoss(TableModule):
         init: str = "prediction",
         lagged: bool = False,
         online: bool = True,
+        check_labels: bool = True,
         backend: str = "auto",
         device: torch.device | str | int | None = None,
         sync: bool = True,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        super().__init__(
-            _checks.checked_count("num_samples", num_samples, 1, 2**63 - 1),
-            _checks.checked_count("num_classes", num_classes, 1, 2**30),
-            _checks.checked_count("burn_in", burn_in, 0, _checks.INT32_MAX - 1),
-            torch.get_default_device() if device is None else torch.device(device),
+        options = make_options(
+            burn_in=burn_in,
+            update_every=update_every,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            init=init,
+            lagged=lagged,
+            online=online,
+            check_labels=check_labels,
+            backend=backend,
+            sync=sync,
         )
-        self._beta = _checks.checked_fraction("beta", beta)
-        self._gamma = _checks.checked_fraction("gamma", gamma)
-        self._place_rates()
-        self.update_every = update_every
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
-        self.init = init
-        self.lagged = lagged
-        self.online = online
-        self.backend = backend
-        self.sync = sync
-        self._peers = Peers()
+        device = torch.get_default_device() if device is None else torch.device(device)
+        table = make_table(num_samples, num_classes, options.burn_in, draws, device)
+        super().__init__(options, Rates(beta, gamma, table.device), table, weight)
+        self._start_helpers(Peers())
         self.process_group = process_group
-        if weight is not None:
-            _check_weight(weight, self.num_classes)
-        self.register_buffer("weight", weight)
-        self._weighs_by_confidence = False
-        self._tracker = Tracker()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _OPTION_CHECKS[name](value) if name in _OPTION_CHECKS else value)
 
     @classmethod
     def selc(
@@ -151,7 +157,7 @@ class SoftTargetLoss(TableModule):
         burn-in), and ``mean`` divides by the sum of those weights.
         """
         criterion = cls.selc(num_samples, num_classes, burn_in=burn_in, **options)
-        criterion._weighs_by_confidence = True
+        criterion._options = with_option(criterion._options, "weighs_by_confidence", True)
         return criterion
 
     @classmethod
@@ -165,26 +171,6 @@ class SoftTargetLoss(TableModule):
         options = {"init": "label", "lagged": True, "beta": 0.0, "gamma": 0.0, **options}
         options = {"burn_in": 0, "update_every": 1, **options}
         return cls(num_samples, num_classes, **options)
-
-    @property
-    def beta(self) -> float:
-        """The share of its old value that an average keeps. Assignable between steps."""
-        return self._beta
-
-    @beta.setter
-    def beta(self, value: float) -> None:
-        self._beta = _checks.checked_fraction("beta", value)
-        self._rates[0].fill_(self._beta)
-
-    @property
-    def gamma(self) -> float:
-        """The average's share of the target. Assignable between steps."""
-        return self._gamma
-
-    @gamma.setter
-    def gamma(self, value: float) -> None:
-        self._gamma = _checks.checked_fraction("gamma", value)
-        self._rates[1].fill_(self._gamma)
 
     @property
     def process_group(self) -> "dist.ProcessGroup | None":
@@ -205,22 +191,31 @@ class SoftTargetLoss(TableModule):
             target: Integer labels, one for each row, or probabilities shaped as ``input``.
             index: The sample number of each row. Leave it out inside a :meth:`track` loop.
             record: ``False`` uses the table and leaves it unchanged, as a second pass over a
-                batch or a batch of mixed images should.
+                batch should.
         """
-        _checks.check_is_tensor("input", input)
+        check_is_tensor("input", input)
         self._tracker.note_call()
         if not (self.training and torch.is_grad_enabled()) or input.is_meta:
-            return plain_cross_entropy(
-                input, target, self.weight, self.ignore_index, self.reduction, self.label_smoothing
+            loss = plain_cross_entropy(input, target, self.weight, self._options)
+            return self._after_evaluation(loss, input.numel() // self.num_classes, index)
+        records = bool(record) and self._options.online
+
+        def prepare() -> tuple[Batch, TableTensors, Rule]:
+            check_is_tensor("target", target)
+            samples = self._tracker.claim(row_shape(input), records) if index is None else index
+            return self._prepare(input, target, samples, records)
+
+        def compute(batch: Batch, table: TableTensors, rule: Rule) -> Tensor:
+            return fused_loss(batch, table, rule, records, result_dtype(input, target))
+
+        if records and self._peers.share(self._options):
+            loss = self._peers.record(
+                self._table, self._rates.values, input.device, prepare, compute
             )
-        record = bool(record) and self.online
-        if record and self._is_shared():
-            return self._record_on_all_ranks(input, target, index)
-        batch = self._to_batch(input, target, index, record)
-        table, rule = self._operands_for(input)
-        return fused_cross_entropy(
-            input, target, batch, table, rule, record, self.reduction, self.backend
-        )
+        else:
+            loss = compute(*prepare())
+        self._after_training(input.numel() // self.num_classes, records and index is None)
+        return shaped_as_rows(loss, input)
 
     def observe(self, input: Tensor, index: Index) -> None:
         """Fold the predictions for these samples into their averages, in any mode, with no loss.
@@ -228,13 +223,17 @@ class SoftTargetLoss(TableModule):
         The schedule does not apply: a sample with no average yet takes the prediction as its
         average and leaves burn-in.
         """
-        _checks.check_is_tensor("input", input)
-        if self._is_shared() and not input.is_meta:
-            self._observe_on_all_ranks(input, index)
-            return
-        batch = to_batch(input, None, index)
-        if not input.is_meta:
-            update_table(batch, *self._operands_for(input), self.backend)
+        check_is_tensor("input", input)
+
+        def prepare() -> tuple[Batch, TableTensors, Rule]:
+            return self._prepare(input, None, index, record=True)
+
+        if input.is_meta:
+            to_batch(input, None, index)
+        elif self._peers.share(self._options):
+            self._peers.record(self._table, self._rates.values, input.device, prepare, update_table)
+        else:
+            update_table(*prepare())
 
     def refresh(
         self,
@@ -251,16 +250,18 @@ class SoftTargetLoss(TableModule):
             forward: ``forward(model, batch) -> logits``, for batches whose first item is not the
                 model's one input.
         """
-        if not self._is_shared():
+        if not self._peers.share(self._options):
             observe_loader(self.observe, model, loader, forward)
             return
         # A rank with no batch has no logits for its table to follow.
-        if self.ema.is_cpu and isinstance(model, nn.Module):
-            self._move_to(next(model.parameters(), self.ema).device)
-        with self._peers.raising_together(self.ema.device):
-            observe_loader(self.observe, model, loader, forward)
-            replica = self._replica_for(self.ema)
-        self._peers.follow(replica)
+        if self.visits.is_cpu and isinstance(model, nn.Module):
+            self._move_to(next(model.parameters(), self.visits).device)
+        self._peers.refresh(
+            self._table,
+            self._rates.values,
+            lambda: observe_loader(self.observe, model, loader, forward),
+            lambda: self._operands_for(self._rates.tensor, self.num_classes, record=True),
+        )
 
     def track(self, loader: DataLoader[Any]) -> TrackedLoader:
         """A loader with the same batches, which tells this loss the samples in each.
@@ -271,98 +272,145 @@ class SoftTargetLoss(TableModule):
         """
         return TrackedLoader(loader, self, self._tracker)
 
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)}" for name in _SHOWN_SETTINGS)
+    def averages(self, index: Index) -> Tensor:
+        """The averages of these samples, for either kind of table.
 
-    def _to_batch(self, input: Tensor, target: Tensor, index: Index | None, record: bool) -> Batch:
-        _checks.check_is_tensor("target", target)
-        if index is None:
-            index = self._tracker.claim(input, record)
-        return to_batch(input, target, index)
+        Returns:
+            A new float32 ``[*index.shape, num_classes]`` on the table's device, with zeros for a
+            sample that has no average.
+        """
+        samples = to_samples(index, self._table.device)
+        if samples.is_cpu and not torch.compiler.is_compiling():
+            check_samples(samples, self.num_samples)
+        return self._table.averages(samples.reshape(-1)).view(*samples.shape, self.num_classes)
 
-    def _is_shared(self) -> bool:
-        if not (self.sync and self._peers.exist()):
-            return False
-        if torch.compiler.is_compiling():
-            torch._dynamo.graph_break(msg=_NOT_ONE_GRAPH)
-        return True
+    def targets(self, target: Tensor, index: Index | None = None) -> Tensor:
+        """The blended targets that a call with ``record=False`` would train on. Writes nothing.
 
-    @_disable_dynamo
-    def _record_on_all_ranks(self, input: Tensor, target: Tensor, index: Index | None) -> Tensor:
-        with self._peers.raising_together(input.device):
-            batch = self._to_batch(input, target, index, record=True)
-            replica = self._replica_for(input)
-        table, rule, backend, _ = replica
-        with self._peers.turn(batch, replica):
-            return fused_cross_entropy(
-                input, target, batch, table, rule, True, self.reduction, backend
+        Mix them as you would mix one-hot labels, and pass them to any loss.
+
+        Args:
+            target, index: As for a call of the loss.
+
+        Returns:
+            float32 ``[*rows, num_classes]`` on the device of ``target``, with zeros for ignored
+            rows. Class weights are not applied.
+        """
+        rows, shape = targets.target_rows(target, self.num_classes)
+        self._tracker.note_call()
+        samples = self._tracker.claim(shape, record=False) if index is None else index
+        if self._table.device.type == "meta":
+            self._move_to(target.device)
+        blended = targets.blended_targets(
+            rows, shape, samples, self._table, self._rates.tensor[1], self._options
+        )
+        if not _compat.is_intercepted():
+            self._idle.note_offline(len(rows) * self._peers.count(self._options), self._table)
+        return blended
+
+    def reindex(self, rows: Index) -> None:
+        """Follow a data set that has grown, shrunk or been reordered.
+
+        Sample ``j`` becomes what sample ``rows[j]`` was, or a new sample where that is -1, and
+        ``num_samples`` becomes ``len(rows)``. Call it on every rank.
+        """
+        old = to_samples(rows, self._table.device, "rows")
+        if old.dim() != 1 or not len(old):
+            raise ValueError(
+                f"rows must have one entry for each sample of the new set, got {list(old.shape)}"
             )
+        for row in old[(old < -1) | (old >= self.num_samples)][:1].tolist():
+            raise IndexError(
+                f"rows must hold old sample numbers below num_samples={self.num_samples}, "
+                f"or -1 for a new sample, got {row}"
+            )
+        self._label_monitor.read(self._table.tensors.label_changes)
+        self._table.reindex(old)
+        self._tracker.forget_samples()
 
-    @_disable_dynamo
-    def _observe_on_all_ranks(self, input: Tensor, index: Index) -> None:
-        with self._peers.raising_together(input.device):
-            batch = to_batch(input, None, index)
-            replica = self._replica_for(input)
-        with self._peers.turn(batch, replica):
-            update_table(batch, replica.table, replica.rule, self.backend)
+    def reset(self) -> None:
+        """Forget every average, visit and label. The table keeps its address, for CUDA graphs."""
+        self._table.reset()
 
-    def _replica_for(self, input: Tensor) -> Replica:
-        table, rule = self._operands_for(input)
-        settings = {name: getattr(self, name) for name in _SHARED_SETTINGS}
-        select_backend(self.backend, input)  # its refusal must come before any row is written
-        # Back ends round differently, and "auto" may not mean the same one on every machine.
-        chosen = select_backend(self.backend, table.ema)
-        settings["backend"] = next(name for name in BACKENDS if BACKENDS[name] is chosen)
-        return Replica(table, rule, self.backend, settings)
+    def reset_parameters(self) -> None:
+        """:meth:`reset`, under the name by which code reinitialises a model's modules."""
+        self.reset()
 
-    def _operands_for(self, input: Tensor) -> tuple[Table, Rule]:
-        weight = self._buffers["weight"]  # as self.weight, without nn.Module's slow look-up
-        if input.device != self._rates.device:
-            self._move_to(input.device)
-        if weight is not None and weight.device != input.device:
-            weight = self.weight = _moved(weight, input.device)
-        rule = Rule(
-            self._rates,
-            to_weight(weight, input),
-            self._burn_in_visits,
-            self.update_every,
-            self.ignore_index,
-            self.label_smoothing,
-            self.init == "label",
-            self.lagged,
-            self._weighs_by_confidence,
+    def train(self, mode: bool = True) -> "SoftTargetLoss":
+        if self.training and not mode:
+            self._label_monitor.read(self._table.tensors.label_changes)
+        return super().train(mode)
+
+    def extra_repr(self) -> str:
+        settings = {name: getattr(self, name) for name in _SHOWN_SETTINGS}
+        return ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        for name in (
+            "_options",
+            "_rates",
+            "_table",
+            "_peers",
+            "_tracker",
+            "_label_monitor",
+            "_idle",
+        ):
+            del state[name]
+        plain = pickling.to_plain(self._options, self._rates, self._table, self._peers.is_subgroup)
+        return state | {pickling.KEY: plain}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        plain = state.pop(pickling.KEY, None) or pickling.migrate_format_1(state)
+        nn.Module.__setstate__(self, state)
+        self._options, self._rates, self._table = pickling.from_plain(plain)
+        self._start_helpers(Peers(lost_group=plain["lost_group"]))
+
+    def __copy__(self) -> "SoftTargetLoss":
+        """It shares the table, and has options, rates and class weights of its own to assign."""
+        twin = type(self).__new__(type(self))
+        rates = Rates(**self._rates.values, device=self._rates.tensor.device)
+        vars(twin).update(
+            vars(self), _rates=rates, _buffers=dict(self._buffers), _peers=copy.copy(self._peers)
         )
-        return Table(self.ema, self.visits), rule
+        return twin
 
-    def _move_to(self, device: torch.device) -> None:
-        super()._move_to(device)
-        if self._rates.is_meta:
-            self._place_rates()
-        else:  # a compiler would take a new tensor for a constant, and share it between criteria
-            self._rates = _moved(self._rates, self.ema.device)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SoftTargetLoss":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin._peers = copy.copy(self._peers)  # which a pickle cannot hold
+        return twin
 
-    def _place_rates(self) -> None:
-        with torch.inference_mode(False):
-            self._rates = self.ema.new_tensor([self._beta, self._gamma])
+    def _start_helpers(self, peers: Peers) -> None:
+        self._peers = peers
+        self._tracker = Tracker()
+        self._label_monitor = LabelMonitor()
+        self._idle = IdleMonitor()
 
+    def _prepare(
+        self, input: Tensor, target: Tensor | None, index: Index, record: bool
+    ) -> tuple[Batch, TableTensors, Rule]:
+        batch = to_batch(input, target, index)
+        return batch, *self._operands_for(input, batch.logits.shape[1], record)
 
-def _check_weight(weight: Tensor, classes: int) -> None:
-    _checks.check_is_tensor("weight", weight)
-    if weight.shape != (classes,):
-        raise ValueError(f"weight must have shape [{classes}], got {list(weight.shape)}")
-    if weight.is_meta or isinstance(weight, FakeTensor):
-        return
-    # F.cross_entropy never reads the weight of an absent class, but a soft target gives it mass.
-    for label in (~weight.isfinite()).nonzero()[:1, 0].tolist():
-        raise ValueError(
-            f"weight must be finite, got {weight[label].item()} for class {label}: "
-            "give a class with no samples a finite weight, such as 0"
-        )
+    def _after_training(self, rows: int, recorded_tracked_batch: bool) -> None:
+        if recorded_tracked_batch:
+            self._tracker.note_recorded()
+        if torch.compiler.is_compiling():
+            return
+        self._idle.note_training()
+        if not (self._options.online or _compat.is_intercepted()):
+            self._idle.note_offline(rows * self._peers.count(self._options), self._table)
+        self._label_monitor.poll(self._table.tensors.label_changes)
 
+    def _after_evaluation(self, loss: Tensor, rows: int, index: Index | None) -> Tensor:
+        if self.training:
+            return loss if index is None else only_for_evaluation(loss)
+        if not torch.compiler.is_compiling():
+            self._idle.note_evaluation(loss, rows * self._peers.count(self._options), self._table)
+        return loss
 
-def _moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """``tensor`` on ``device``, fit for training even if it moves during inference."""
-    if torch.compiler.is_compiling():
-        return tensor.to(device)
-    with torch.inference_mode(False):
-        return tensor.to(device)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._label_monitor.read(self._table.tensors.label_changes)
+        super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -1,63 +1,67 @@
-"""The autograd function: forward keeps the gradient, and backward scales it."""
+"""Connects a computed loss to its logits. Forward has saved the gradient, and backward scales it.
+
+The connection is an operator too, so that a captured graph keeps it.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._backends import select_backend
-from .._backends.reference import scale_rows
-from .._operands import Batch, Request, Rule, Table, gradient_dtype
-from .operator import compute_loss
+from .._backends.reference.rule import scale_rows
+from .._checks import check_not_freed, is_in_memory
+from .._operands import Outputs, gradient_dtype
+from .library import define
 
 
-class SoftTargetFunction(torch.autograd.Function):
+class AttachGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, operands: tuple[Batch, Table, Rule, Request]) -> Tensor:
-        (_, target, samples), table, rule, request = operands
-        loss, gradient, factors = compute_loss(Batch(logits, target, samples), table, rule, request)
-        ctx.save_for_backward(logits, gradient, factors)
-        ctx.backend = request.backend
-        return loss
+    def forward(ctx: Any, logits: Tensor, outputs: Outputs, backend: str) -> Tensor:
+        ctx.save_for_backward(logits, outputs.gradient, outputs.factors)
+        ctx.backend = backend
+        ctx.is_spent = False
+        return outputs.loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         logits, gradient, factors = ctx.saved_tensors
-        if torch.compiler.is_compiling():
-            return scale_rows(gradient, factors, upstream).to(logits.dtype), None
+        refuse_spent_graph(ctx)
+        check_not_freed("the gradient of the loss", upstream)
         if torch.is_grad_enabled():  # create_graph
             gradient = gradient + _softmax_curvature(logits, factors)
-        elif _suits_kernel(logits, gradient, factors, upstream):
-            return _fused_backward(ctx.backend, logits, gradient, factors, upstream), None
-        return scale_rows(gradient, factors, upstream).to(logits.dtype), None
+        elif not _compat.is_intercepted() and _suits_kernel(logits, gradient, factors, upstream):
+            upstream = upstream.contiguous()
+            # A graph that is not retained never reads its gradient again, so the caller gets it.
+            ctx.is_spent = gradient.dtype is logits.dtype and not _compat.is_graph_retained()
+            result = gradient if ctx.is_spent else torch.empty_like(gradient, dtype=logits.dtype)
+            select_backend(ctx.backend, gradient).backward(gradient, factors, upstream, result)
+            return result, None, None
+        return scale_rows(gradient, factors, upstream).to(logits.dtype), None, None
 
 
-def _fused_backward(
-    backend: str, logits: Tensor, gradient: Tensor, factors: Tensor, upstream: Tensor
-) -> Tensor:
-    # A graph that is not retained never reads its gradient again, so the caller may have it.
-    is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
-    result = (
-        gradient
-        if is_last_use and gradient.dtype is logits.dtype
-        else torch.empty_like(gradient, dtype=logits.dtype)
-    )
-    select_backend(backend, gradient).backward(gradient, factors, upstream.contiguous(), result)
-    return result
+def refuse_spent_graph(ctx: Any) -> None:
+    """After an interrupted backward pass, autograd may not have freed the saved tensors."""
+    if ctx.is_spent:
+        raise RuntimeError(
+            "trying to backward through the SoftTarget loss a second time, after its saved "
+            "gradient was scaled in place. Compute the loss again with record=False, or pass "
+            "retain_graph=True to the first backward pass"
+        )
 
 
 def _suits_kernel(logits: Tensor, gradient: Tensor, factors: Tensor, upstream: Tensor) -> bool:
     """Autograd may bring an upstream with no plain memory, and hooks may repack saved tensors."""
     return (
-        type(upstream) is Tensor
-        and torch._C._has_storage(upstream)
-        and not (upstream._is_zerotensor() or upstream.is_neg())
-        and type(gradient) is type(factors) is Tensor
+        type(upstream) is type(gradient) is type(factors) is Tensor
+        and _compat.has_storage(upstream)
+        and not _compat.is_zero_tensor(upstream)
         and gradient.dtype is gradient_dtype(logits)
         and factors.dtype is torch.float32
-        and gradient.is_contiguous()
-        and factors.is_contiguous()
         and gradient.device == factors.device == upstream.device
+        and all(each.is_contiguous() and is_in_memory(each) for each in (gradient, factors))
+        and not upstream.is_neg()
     )
 
 
@@ -66,3 +70,41 @@ def _softmax_curvature(logits: Tensor, factors: Tensor) -> Tensor:
     scale, mass = factors[0, :, None], factors[1, :, None]
     probabilities = logits.where(scale != 0, 0).softmax(1, dtype=factors.dtype)
     return mass * (probabilities - probabilities.detach())
+
+
+def _attach(logits: Tensor, loss: Tensor, gradient: Tensor, factors: Tensor, backend: str) -> Any:
+    with _compat.below_autograd():
+        loss = attach_gradient(logits, loss, gradient, factors, backend)
+    return AttachGradient.apply(logits, Outputs(loss, gradient, factors), backend)
+
+
+attach_gradient = define(
+    "attach_gradient",
+    "(Tensor logits, Tensor loss, Tensor gradient, Tensor factors, str backend) -> Tensor",
+    kernel=lambda logits, loss, *_: loss.clone(),
+    fake=lambda logits, loss, *_: torch.empty_like(loss),
+    autograd=_attach,
+)
+
+
+class _RefuseBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor) -> Any:
+        with _compat.below_autograd():
+            return refuse_backward(loss)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> None:
+        raise RuntimeError(
+            "this graph was captured under no_grad, where the SoftTarget loss is plain "
+            "cross-entropy and records nothing. To train on it, capture it with gradients enabled"
+        )
+
+
+refuse_backward = define(
+    "refuse_backward",
+    "(Tensor loss) -> Tensor",
+    kernel=lambda loss: loss.clone(),
+    fake=lambda loss: torch.empty_like(loss),
+    autograd=lambda loss: _RefuseBackward.apply(loss),
+)

@@ -13,15 +13,15 @@ import torch
 import softtarget_ext
 from softtarget_ext import _backends, available_backends
 from softtarget_ext._backends import BACKENDS, native
-from softtarget_ext._backends.interface import Obstacle
+from softtarget_ext._backends.interface import Unavailable
 from tests.support.backends import GPU
 from tests.support.batches import random_rows
 from tests.support.requirements import require
 from tests.support.tables import filled_criterion, table_unchanged
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-FAULT = Obstacle("a library is missing", is_fault=True)
-ABSENT = Obstacle("it is not installed")
+FAULT = Unavailable("a library is missing", is_broken=True)
+ABSENT = Unavailable("it is not installed")
 
 
 @pytest.fixture(autouse=True)
@@ -31,13 +31,13 @@ def fresh_choice():
     _backends._resolve.cache_clear()
 
 
-def obstruct(monkeypatch, **obstacles):
-    for name, obstacle in obstacles.items():
-        monkeypatch.setattr(BACKENDS[name], "obstacle", mock.Mock(return_value=obstacle))
+def obstruct(monkeypatch, **reasons):
+    for name, unavailable in reasons.items():
+        monkeypatch.setattr(BACKENDS[name], "why_unavailable", mock.Mock(return_value=unavailable))
 
 
 def test_available_backends_lists_the_best_first(monkeypatch):
-    require(not native.load_obstacle, "the native module is not built")
+    require(not native.unavailable, "the native module is not built")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert available_backends("cpu") == available_backends(torch.device("cpu")) == ["cpu", "torch"]
     assert available_backends("meta") == ["torch"]
@@ -45,21 +45,21 @@ def test_available_backends_lists_the_best_first(monkeypatch):
 
 def test_a_build_made_with_nvcc_holds_the_cuda_kernels():
     require(shutil.which("nvcc"), "nvcc is not installed")
-    require(not native.load_obstacle, "the native module is not built")
+    require(not native.unavailable, "the native module is not built")
     require(native.module.cuda_architectures, "the native module was built without nvcc")
-    assert callable(native.module.cuda_forward)
+    assert callable(native.module.cuda_dense_pass)
 
 
 @pytest.mark.parametrize(("name", "expected"), [("auto", "cpu"), ("torch", "torch")])
 def test_every_pass_runs_on_the_chosen_back_end(monkeypatch, name, expected):
-    require(not native.load_obstacle, "the native module is not built")
+    require(not native.unavailable, "the native module is not built")
     spy = mock.Mock(wraps=BACKENDS[expected], device_type=BACKENDS[expected].device_type)
     monkeypatch.setitem(BACKENDS, expected, spy)
     criterion = filled_criterion(backend=name)
     logits, target, index = random_rows([4])
     criterion(logits.requires_grad_(), target, index).backward()
     criterion.observe(logits, index)
-    assert (spy.loss.call_count, spy.backward.call_count, spy.update.call_count) == (1, 1, 1)
+    assert (spy.dense_pass.call_count, spy.backward.call_count) == (2, 1)
 
 
 def test_a_named_back_end_that_cannot_run_gives_the_cause():
@@ -93,7 +93,7 @@ def test_on_a_gpu_auto_is_quiet_when_nothing_is_amiss(monkeypatch, cuda, triton,
 )
 def test_on_a_gpu_auto_warns_of_a_fault_or_of_no_fused_kernel(monkeypatch, cuda, triton, expected):
     obstruct(monkeypatch, cuda=cuda, triton=triton)
-    with pytest.warns(RuntimeWarning, match=f"'cuda' cannot run: {cuda.cause}"):
+    with pytest.warns(RuntimeWarning, match=f"'cuda' cannot run: {cuda.reason}"):
         assert _backends._resolve("auto", GPU) == expected
 
 

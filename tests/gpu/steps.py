@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from softtarget_ext import SoftTargetLoss
-from softtarget_ext._backends.cuda import MAX_ROWS_LINKED_IN_KERNEL
+from softtarget_ext._backends.cuda import CudaBackend
 from tests.support.backends import GPU
 
 SAMPLES, CLASSES, ROWS = 48, 1000, 64
-SORTED_ROWS = MAX_ROWS_LINKED_IN_KERNEL + 300
+SORTED_ROWS = CudaBackend.max_rows_linked_in_kernel + 300
 
 
 class Step(NamedTuple):

@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from softtarget_ext._module.distributed import Peers
+from softtarget_ext._ranks.peers import Peers
 from tests.gpu.steps import assert_same_bits, make_batches, make_criterion, take_step
 from tests.support.backends import GPU
 

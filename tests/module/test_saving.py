@@ -109,6 +109,7 @@ def test_another_shape_or_burn_in_is_refused_by_name(name, saved, own, strict):
     ("change", "message"),
     [
         ({"_format_version": torch.tensor(2)}, "format version 2"),
+        ({"_format_version": torch.tensor(99)}, "format version 99.*upgrade"),
         ({"visits": None}, "no tensor for visits"),
         ({"ema": [[0.0] * CLASSES] * 6}, "no tensor for ema"),
         ({"visits": torch.zeros(1)}, r"visits \[1\]"),  # which a copy would broadcast

@@ -49,7 +49,7 @@ INDEX_FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::softtarget_ext.SoftTargetWarning")
 @pytest.mark.parametrize("index", INDEX_FORMS.values(), ids=INDEX_FORMS)
 def test_forms_of_index(index):
     assert_acts_as(random_rows(INDEX), index=index)

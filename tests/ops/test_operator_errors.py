@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests.support.batches import CLASSES, random_rows
-from tests.support.operators import loss_arguments, update_arguments
+from tests.support.operators import loss_arguments, operator_of, update_arguments
 from tests.support.tables import filled_criterion, table_unchanged
 
-OPERATORS = {"loss": loss_arguments, "update": update_arguments}
+OPERATORS = {"loss": loss_arguments, "read": loss_arguments, "update": update_arguments}
 each_operator = pytest.mark.parametrize("operator", OPERATORS)
 
 SPOILERS = {
@@ -25,23 +25,36 @@ SPOILERS = {
 }
 
 
-def assert_refused(operator, spoil, error, message=None, probabilities=False):
-    criterion = filled_criterion(weight=torch.ones(CLASSES))
+def assert_refused(operator, spoil, error, message=None, probabilities=False, draws=None):
+    criterion = filled_criterion(weight=torch.ones(CLASSES), draws=draws)
     rows = random_rows([4, 2, 5], probabilities=probabilities)
     arguments = OPERATORS[operator](criterion, rows)
     arguments |= spoil(arguments)
     with table_unchanged(criterion), pytest.raises(error, match=message):
-        getattr(torch.ops.softtarget_ext, operator)(**arguments)
+        operator_of(criterion, operator)(**arguments)
 
 
 @each_operator
 @pytest.mark.parametrize("spoiler", SPOILERS)
-@pytest.mark.parametrize("name", ["logits", "target", "index", "ema", "visits", "rates", "weight"])
+@pytest.mark.parametrize(
+    "name",
+    ["logits", "target", "index", "ema", "visits", "labels", "label_changes", "rates", "weight"],
+)
 def test_every_tensor_is_checked(operator, name, spoiler):
     def spoil(arguments):
         return {name: SPOILERS[spoiler](arguments[name])}
 
     assert_refused(operator, spoil, (TypeError, ValueError), "must|num_classes")
+
+
+@each_operator
+@pytest.mark.parametrize("spoiler", [name for name in SPOILERS if name != "shorter"])
+@pytest.mark.parametrize("name", ["drawn", "visits", "labels"])
+def test_a_sampled_table_is_checked(operator, name, spoiler):
+    def spoil(arguments):
+        return {name: SPOILERS[spoiler](arguments[name])}
+
+    assert_refused(operator, spoil, (TypeError, ValueError), f"{name} must", draws=4)
 
 
 @each_operator

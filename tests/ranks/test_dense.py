@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss
-from softtarget_ext._module import distributed
+from softtarget_ext._ranks import peers
 from tests.support.problem import (
     CLASSES,
     SAMPLES,
@@ -177,7 +177,7 @@ def test_a_step_costs_two_all_gathers_whatever_the_table(rank, size, num_samples
     shared = SoftTargetLoss(num_samples, CLASSES)
     logits, labels, index = draw(12 if rank == 1 else 3, rank)
     shared(logits, labels, index)
-    with Traffic() as traffic, mock.patch.object(distributed, "_checksum") as checksum:
+    with Traffic() as traffic, mock.patch.object(peers, "_checksum") as checksum:
         shared(logits.bfloat16(), labels, index)
     checksum.assert_not_called()
     assert traffic.collectives == [
@@ -251,10 +251,10 @@ def test_a_checkpoint_loaded_on_one_rank_before_the_first_step_is_reported(rank,
 
 def test_the_checksum_covers_a_table_of_several_chunks():
     table = torch.zeros(2**21 + 5)
-    checksums = {distributed._checksum(table)}
+    checksums = {peers._checksum(table)}
     for position in (0, 1, 2**20, 2**21, -1):
         table[position] = -0.0
-        checksums.add(distributed._checksum(table))
+        checksums.add(peers._checksum(table))
         table[position] = 0.0
     assert len(checksums) == 6
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from softtarget_ext._module.distributed import Peers
+from softtarget_ext._ranks.peers import Peers
 from tests.ranks.test_dense import pair, refused, step
 from tests.support.problem import assert_same_bits, draw
 from tests.support.world import LOOPBACK, on_every_rank

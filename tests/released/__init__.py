@@ -1,1 +1,1 @@
-"""What releases promised: saved states that open, and signatures that hold. Never rewrite a fixture."""
+"""What releases promised: saved states that open, and signatures that hold."""

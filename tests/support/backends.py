@@ -28,9 +28,9 @@ class BackendUnderTest(NamedTuple):
         """Make ``name`` mean this variant. One that cannot run is never passed over quietly."""
         if self.substitute is not None:
             monkeypatch.setitem(_backends.BACKENDS, self.name, self.substitute())
-        if obstacle := _backends.BACKENDS[self.name].obstacle(self.device):
-            reason = f"backend={self.name!r} cannot run on {self.device}: {obstacle.cause}"
-            if self.device == GPU or obstacle.is_fault:
+        if unavailable := _backends.BACKENDS[self.name].why_unavailable(self.device):
+            reason = f"backend={self.name!r} cannot run on {self.device}: {unavailable.reason}"
+            if self.device == GPU or unavailable.is_broken:
                 pytest.fail(reason, pytrace=False)
             require(False, reason)
 
@@ -48,7 +48,7 @@ def backend_parameters():
 
 
 def _cpu_variants(name):
-    if name == "cpu" and not native.load_obstacle:
+    if name == "cpu" and not native.unavailable:
         return {
             f"cpu-{instruction_set}": functools.partial(CpuBackend, instruction_set)
             for instruction_set in native.module.instruction_sets()

@@ -1,5 +1,6 @@
 """A criterion and the float64 rule, given the same calls and compared after each."""
 
+import numpy as np
 import torch
 
 from softtarget_ext import SoftTargetLoss
@@ -23,6 +24,7 @@ class Comparison:
         self.criterion = build(
             num_samples, num_classes, backend=backend.name, device=backend.device, **options
         )
+        self.adopt_table()
 
     def filled(self):
         """Start from a table with samples at every stage of the schedule."""
@@ -32,7 +34,11 @@ class Comparison:
 
     def adopt_table(self):
         """Give the rule the criterion's table as it stands."""
-        self.rule.ema[:] = self.criterion.ema.cpu().numpy()
+        if self.rule.draws is None:
+            self.rule.ema[:] = self.criterion.ema.cpu().numpy()
+        else:
+            self.rule.ema[:] = self._counts() / self.rule.draws
+            self._old = self.rule.ema.copy()
         self.rule.visits[:] = self.criterion.visits.cpu().numpy()
 
     def step(self, rows, *, record=True, upstream=None):
@@ -56,8 +62,29 @@ class Comparison:
 
     def check_table(self):
         assert self.criterion.visits.tolist() == self.rule.visits.tolist()
-        expected = torch.from_numpy(self.rule.ema)
-        _assert_within("ema", self.criterion.ema, expected, ARITHMETIC_ERROR * expected)
+        if self.rule.draws is None:
+            expected = torch.from_numpy(self.rule.ema)
+            _assert_within("ema", self.criterion.ema, expected, ARITHMETIC_ERROR * expected)
+        else:
+            self._check_draws()
+            self.adopt_table()
+
+    def _check_draws(self):
+        """Each count is within 2 of its expectation, and no class without mass is drawn."""
+        counts, new = self._counts(), self.rule.ema
+        is_same = (new == self._old).all(1)
+        assert (counts[is_same] == np.rint(self.rule.draws * new[is_same])).all()
+        counts, new = counts[~is_same], new[~is_same]
+        expected = self.rule.draws * new / new.sum(1, keepdims=True)
+        assert (abs(counts - expected) < 2).all(), "the draws are uneven"
+        assert not counts[new == 0].any(), "a class with no mass was drawn"
+
+    def _counts(self):
+        """How often each class occurs among each sample's draws; 0 where there is no average."""
+        drawn, visits = self.criterion.drawn.cpu().numpy(), self.criterion.visits.cpu().numpy()
+        counts = np.zeros_like(self.rule.ema)
+        np.add.at(counts, (np.arange(len(drawn))[:, None], drawn), 1)
+        return counts * (visits > self.rule.burn_in)[:, None]
 
 
 def assert_loss(loss, expected):

@@ -2,30 +2,29 @@
 
 import torch
 
+from softtarget_ext._operands import Rule
+
+
+def operator_of(criterion, name):
+    """``loss``, ``read`` or ``update`` for the criterion's kind of table."""
+    kind = "dense" if criterion.draws is None else "sampled"
+    return getattr(torch.ops.softtarget_ext, f"{kind}_{name}").default
+
+
+def rule_of(criterion):
+    device = criterion.visits.device
+    weight = None if criterion.weight is None else criterion.weight.to(device)
+    rates = torch.tensor([criterion.beta, criterion.gamma], device=device)
+    return Rule(rates, weight, criterion._options)
+
 
 def update_arguments(criterion, rows):
     """What ``update`` takes to visit ``rows`` as ``criterion`` would, on the criterion's table."""
-    device = criterion.ema.device
-    logits, target, index = rows.to(device)
-    return {
-        "logits": logits,
-        "target": target,
-        "index": index,
-        "ema": criterion.ema,
-        "visits": criterion.visits,
-        "rates": torch.tensor([criterion.beta, criterion.gamma], device=device),
-        "weight": None if criterion.weight is None else criterion.weight.to(device),
-        "burn_in": criterion.burn_in,
-        "update_every": criterion.update_every,
-        "ignore_index": criterion.ignore_index,
-        "label_smoothing": criterion.label_smoothing,
-        "starts_at_label": criterion.init == "label",
-        "lagged": criterion.lagged,
-        "weighs_by_confidence": False,
-        "backend": criterion.backend,
-    }
+    logits, target, index = rows.to(criterion.visits.device)
+    rates, weight, options = rule_of(criterion)
+    tensors = {"logits": logits, "target": target, "index": index, "rates": rates, "weight": weight}
+    return tensors | criterion._table.tensors._asdict() | options._asdict()
 
 
 def loss_arguments(criterion, rows):
-    request = {"record": True, "reduction": criterion.reduction, "loss_dtype": torch.float32}
-    return update_arguments(criterion, rows) | request
+    return update_arguments(criterion, rows) | {"loss_dtype": torch.float32}

@@ -1,5 +1,6 @@
 """The rule in float64 NumPy, one row after another. It shares no code with the package."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ class Float64Rule:
     lagged: bool = False
     online: bool = True
     weighs_by_confidence: bool = False
+    # With draws, `ema` is set from the draws before each call, and is the exact `new` after it.
+    draws: int | None = None
 
     def __post_init__(self):
         self.ema = np.zeros((self.num_samples, self.num_classes))
@@ -46,6 +49,7 @@ class Float64Rule:
         weight = np.ones(self.num_classes) if self.weight is None else _to_float64(self.weight)
         losses, shares, counted = np.zeros(len(logits)), np.zeros(len(logits)), []
         pushes, pulls, targets = np.zeros((3, *logits.shape))
+        visit = self._visitor()
         for row, (given, sample) in enumerate(zip(target.cpu(), index.tolist(), strict=True)):
             if not given.is_floating_point() and given == self.ignore_index:
                 continue
@@ -56,9 +60,10 @@ class Float64Rule:
                 losses[row] = pushes[row] = pulls[row] = np.nan
                 continue
             p = np.exp(log_p)
-            t = self._visit(sample, p, y) if record and self.online else self._read(sample, y)
-            has_average = self.visits[sample] > self.burn_in
-            confidence = self.ema[sample].max() if self.weighs_by_confidence and has_average else 1
+            with visit(sample):
+                t = self._visit(sample, p, y) if record and self.online else self._read(sample, y)
+                is_weighted = self.weighs_by_confidence and self.visits[sample] > self.burn_in
+                confidence = self.ema[sample].max() if is_weighted else 1
             targets[row], pulls[row] = t, confidence * weight * t
             pushes[row] = pulls[row].sum() * p
             losses[row] = -(pulls[row] * log_p)[pulls[row] != 0].sum()
@@ -73,13 +78,32 @@ class Float64Rule:
 
     @np.errstate(all="ignore")
     def observe(self, logits, index):
+        visit = self._visitor()
         for z, i in zip(_to_float64(logits), index.tolist(), strict=True):
             p = np.exp(_log_softmax(z))
             if np.isnan(p).any():
                 continue
-            has_average = self.visits[i] > self.burn_in
-            self.ema[i] = self.beta * self.ema[i] + (1 - self.beta) * p if has_average else p
-            self.visits[i] = min(max(self.visits[i], self.burn_in) + 1, MOST_VISITS)
+            with visit(i):
+                has_average = self.visits[i] > self.burn_in
+                self.ema[i] = self.beta * self.ema[i] + (1 - self.beta) * p if has_average else p
+                self.visits[i] = min(max(self.visits[i], self.burn_in) + 1, MOST_VISITS)
+
+    def _visitor(self):
+        """In a sampled table a call's rows all read it as it was, and only the first one writes."""
+        before = {}
+
+        @contextlib.contextmanager
+        def visit(i):
+            state = self.ema[i].copy(), self.visits[i]
+            is_repeat = self.draws is not None and i in before
+            if is_repeat:
+                self.ema[i], self.visits[i] = before[i]
+            before.setdefault(i, state)
+            yield
+            if is_repeat:
+                self.ema[i], self.visits[i] = state
+
+        return visit
 
     def _visit(self, i, p, y):
         k = self.visits[i] - self.burn_in

@@ -2,10 +2,14 @@
 
 import contextlib
 
+import pytest
 import torch
 
 from softtarget_ext import SoftTargetLoss
 from tests.support.batches import CLASSES, random_probabilities
+
+DRAWS = 5  # not a whole vector or warp, and few enough that classes repeat
+each_table = pytest.mark.parametrize("draws", [None, DRAWS], ids=["dense", "sampled"])
 
 
 def filled_criterion(num_classes=CLASSES, **options):
@@ -18,13 +22,22 @@ def fill_table(criterion):
     visits = torch.arange(criterion.num_samples) % 6
     averages = random_probabilities(criterion.num_samples, criterion.num_classes)
     criterion.visits.copy_(visits)
-    criterion.ema.copy_(averages * (visits > criterion.burn_in)[:, None])
+    if criterion.draws is not None:  # in no order, and with repeats
+        averages = averages.multinomial(criterion.draws, replacement=True)
+    stored_of(criterion).copy_(averages * (visits > criterion.burn_in)[:, None])
     return criterion
+
+
+def stored_of(criterion):
+    """What the table keeps of the averages."""
+    return criterion.ema if criterion.draws is None else criterion.drawn
 
 
 def table_bits(criterion):
     """A copy of the table on the CPU, in which even NaN and the sign of zero compare."""
-    return torch.cat([criterion.ema.view(torch.int32), criterion.visits[:, None]], dim=1).cpu()
+    return torch.cat(
+        [stored_of(criterion).view(torch.int32), criterion.visits[:, None]], dim=1
+    ).cpu()
 
 
 def assert_identical(actual, expected):

@@ -7,37 +7,56 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..._operands import Batch, Outputs, Request, Rule, Table
-from ..interface import Obstacle
+from ..._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
+from ..gpu import GpuBackend
+from ..interface import Unavailable
 
 
-class TritonBackend:
-    device_type: str | None = "cuda"
+class TritonBackend(GpuBackend):
+    max_rows_linked_in_kernel = 16384
 
-    def obstacle(self, device: torch.device) -> Obstacle | None:
+    def why_unavailable(self, device: torch.device) -> Unavailable | None:
         is_emulated = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         if device.type != "cuda" and not is_emulated:
-            return Obstacle("it takes tensors on a GPU, or on the CPU under TRITON_INTERPRET=1")
+            return Unavailable("it takes tensors on a GPU, or on the CPU under TRITON_INTERPRET=1")
         if device.type == "cuda" and not torch.cuda.is_available():
-            return Obstacle("torch sees no GPU")
+            return Unavailable("torch sees no GPU")
         try:
             self._launches.probe(device)
         except Exception as error:  # Triton raises many kinds, as when it finds no C compiler
             if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-                return Obstacle("Triton is not installed")
-            return Obstacle(f"Triton does not start: {error}", is_fault=True)
+                return Unavailable("Triton is not installed")
+            return Unavailable(f"Triton does not start: {error}", is_broken=True)
         return None
 
-    def loss(
-        self, batch: Batch, table: Table, rule: Rule, request: Request, outputs: Outputs
+    def sampled_pass(
+        self,
+        batch: Batch,
+        table: SampledTensors,
+        rule: Rule,
+        seeds: Tensor,
+        updates: Updates | None,
+        outputs: Outputs | None,
     ) -> None:
-        self._launches.loss(batch, table, rule, request, outputs)
+        raise NotImplementedError
 
-    def update(self, batch: Batch, table: Table, rule: Rule) -> None:
-        self._launches.update(batch, table, rule)
+    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
+        raise NotImplementedError
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
         self._launches.backward(gradient, factors, upstream, result)
+
+    def _launch_dense(
+        self,
+        batch: Batch,
+        table: DenseTensors,
+        rule: Rule,
+        record: bool,
+        outputs: Outputs | None,
+        workspace: Tensor,
+        is_linked: bool,
+    ) -> None:
+        self._launches.dense_pass(batch, table, rule, record, outputs, workspace, is_linked)
 
     @functools.cached_property
     def _launches(self) -> ModuleType:

@@ -9,16 +9,14 @@ import triton
 from torch import Tensor
 
 from ..._checks import check_ranges
-from ..._operands import Batch, Outputs, Request, Rule, Table, gradient_dtype
-from ..alignment import aligned, pack_width
-from ..links import link_by_sorting
+from ..._operands import Batch, DenseTensors, Outputs, Rule, gradient_dtype
+from ..alignment import pack_width
 from .link_kernel import link_rows
+from .rule import KernelRule
 from .scale_kernels import reduce_rows, scale_rows
 from .variant import IS_INTERPRETED, Pointer, Variant
-from .visit_kernel import Report, Source, visit_rows
+from .visit_kernel import Report, Source, Table, visit_rows
 
-# The link kernel's work grows as rows². Past this many rows a sort is quicker.
-MAX_ROWS_LINKED_IN_KERNEL = 16384
 MAX_CLASSES_IN_REGISTERS = 4096  # twice as many spill
 
 _LINKED_PER_PROGRAM = 16
@@ -55,26 +53,30 @@ def probe(device: torch.device) -> None:
         raise RuntimeError("TRITON_INTERPRET is set, so its kernels would run on the CPU")
 
 
-def loss(batch: Batch, table: Table, rule: Rule, request: Request, outputs: Outputs) -> None:
-    rows = batch.logits.shape[0]
-    is_mean = request.reduction == "mean"
-    tallies = torch.empty_like(outputs.factors)
+def dense_pass(
+    batch: Batch,
+    table: DenseTensors,
+    rule: Rule,
+    record: bool,
+    outputs: Outputs | None,
+    workspace: Tensor,
+    is_linked: bool,
+) -> None:
+    rows, reduction = batch.logits.shape[0], rule.options.reduction
+    is_mean = reduction == "mean"
+    tallies = workspace[2:].view(torch.float32)
     if rows:
-        report = Report(
-            True, outputs.gradient, outputs.factors, tallies, 1 / rows if is_mean else 1.0
-        )
-        _visit(batch, table, rule, request.record, report)
-    if request.reduction == "none":
+        report = _NO_REPORT
+        if outputs is not None:
+            scale = 1 / rows if is_mean else 1.0
+            report = Report(True, outputs.gradient, outputs.factors, tallies, scale)
+        _visit(batch, table, rule, record, report, workspace, is_linked)
+    if outputs is not None and reduction == "none":
         outputs.loss.copy_(tallies[0])
-    else:
-        _reduce_variant(request.loss_dtype).launch(
+    elif outputs is not None:
+        _reduce_variant(outputs.loss.dtype).launch(
             tallies.device, 1, tallies, outputs.loss, outputs.factors, rows, is_mean
         )
-
-
-def update(batch: Batch, table: Table, rule: Rule) -> None:
-    if batch.logits.shape[0]:
-        _visit(batch, table, rule, True, _NO_REPORT)
 
 
 def backward(gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
@@ -92,10 +94,17 @@ def backward(gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor
     )
 
 
-def _visit(batch: Batch, table: Table, rule: Rule, records: bool, report: Report) -> None:
+def _visit(
+    batch: Batch,
+    table: DenseTensors,
+    rule: Rule,
+    records: bool,
+    report: Report,
+    links: Tensor,
+    is_linked: bool,
+) -> None:
     if IS_INTERPRETED:  # which ignores device assertions
-        check_ranges(batch, table, rule.ignore_index)
-    batch, packed, rule = aligned(batch, table, rule)
+        check_ranges(batch, len(table.visits), rule.options.ignore_index)
     logits, target, samples = batch
     rows, classes = logits.shape
     device = logits.device
@@ -105,13 +114,10 @@ def _visit(batch: Batch, table: Table, rule: Rule, records: bool, report: Report
     else:
         probabilities = target
 
-    links = table.visits.new_empty((2, rows))
-    if records and rows > MAX_ROWS_LINKED_IN_KERNEL:
-        link_by_sorting(batch, rule.ignore_index, links)
-    elif records:
+    if records and not is_linked:
         programs = _divide_up(rows, _LINKED_PER_PROGRAM)
         _link_variant(labels is not None).launch(
-            device, programs, samples, labels, links, rows, rule.ignore_index
+            device, programs, samples, labels, links, rows, rule.options.ignore_index
         )
 
     source = Source(logits, labels, probabilities, samples, links, rows, len(table.ema), records)
@@ -119,10 +125,23 @@ def _visit(batch: Batch, table: Table, rule: Rule, records: bool, report: Report
     _visit_variant(classes, logits.dtype, target_dtype, rule.weight is not None).launch(
         device,
         _divide_up(rows, tile_for(classes).rows),
-        *(source, packed, rule, report),
+        *(source, Table(table.ema, table.visits), _kernel_rule(rule), report),
     )
-    if records and packed.ema is not table.ema:
-        table.ema.copy_(packed.ema)
+
+
+def _kernel_rule(rule: Rule) -> KernelRule:
+    options = rule.options
+    return KernelRule(
+        rates=rule.rates,
+        weight=rule.weight,
+        burn_in=options.burn_in,
+        update_every=options.update_every,
+        ignore_index=options.ignore_index,
+        label_smoothing=options.label_smoothing,
+        starts_at_label=options.init == "label",
+        lagged=options.lagged,
+        weighs_by_confidence=options.weighs_by_confidence,
+    )
 
 
 def _divide_up(count: int, size: int) -> int:
@@ -147,8 +166,8 @@ def _visit_variant(
     weight = floats if has_weight else None
     types = (
         Source(Pointer(dtype, width), labels, probabilities, _INT64S, _INT32S, "i32", "i64", "i32"),
-        Table._make([floats, _INT32S]),
-        Rule._make([_FLOATS, weight, "i32", "i32", "i64", "fp32", "i32", "i32", "i32"]),
+        Table(floats, _INT32S),
+        KernelRule(_FLOATS, weight),
         Report("i32", gradient, _FLOATS, _FLOATS, "fp32"),
     )
     rows, block, warps = tile_for(classes)

@@ -10,12 +10,25 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..._checks import INT32_MAX
-from ..._operands import Rule
+from ..._options import INT32_MAX
 from .floats import weighted
 
 MOST_VISITS = tl.constexpr(INT32_MAX)
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+
+
+class KernelRule(NamedTuple):
+    """``Rule`` as kernels take it. Each scalar's default is its type in a kernel's signature."""
+
+    rates: tl.tensor
+    weight: tl.tensor
+    burn_in: tl.tensor = "i32"
+    update_every: tl.tensor = "i32"
+    ignore_index: tl.tensor = "i64"
+    label_smoothing: tl.tensor = "fp32"
+    starts_at_label: tl.tensor = "i32"
+    lagged: tl.tensor = "i32"
+    weighs_by_confidence: tl.tensor = "i32"
 
 
 class Mix(NamedTuple):
@@ -72,7 +85,9 @@ class RowResult(NamedTuple):
 
 
 @triton.jit
-def plan_visit(rule: Rule, visits: tl.tensor, records: tl.tensor, OBSERVES: tl.constexpr) -> Visit:
+def plan_visit(
+    rule: KernelRule, visits: tl.tensor, records: tl.tensor, OBSERVES: tl.constexpr
+) -> Visit:
     had_average = visits > rule.burn_in
     if OBSERVES:
         visits = tl.maximum(visits, rule.burn_in)

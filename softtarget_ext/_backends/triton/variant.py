@@ -13,6 +13,8 @@ import torch
 import triton
 from triton.compiler import ASTSource
 
+from ... import _compat
+
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
 _ELEMENT_TYPES = {
@@ -68,7 +70,7 @@ class Variant:
                 self._built[number] = self.compile(
                     triton.runtime.driver.active.get_current_target()
                 )
-            stream = torch._C._cuda_getCurrentRawStream(number)
+            stream = _compat.current_raw_stream(number)
             self._built[number][programs, 1, 1](*arguments, *self.constants, stream=stream)
 
     def compile(self, target: Any) -> Any:

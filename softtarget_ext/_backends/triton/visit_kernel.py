@@ -9,12 +9,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..._operands import Rule, Table
 from .floats import store_float, to_float32
 from .link_kernel import NO_ROW
 from .rule import (
     FLOAT32_MAX,
     Chunk,
+    KernelRule,
     RowResult,
     Sums,
     Visit,
@@ -36,6 +36,11 @@ class Source(NamedTuple):
     rows: tl.tensor
     num_samples: tl.tensor
     records: tl.tensor
+
+
+class Table(NamedTuple):
+    ema: tl.tensor  # [samples, classes]
+    visits: tl.tensor  # [samples]
 
 
 class Report(NamedTuple):
@@ -70,7 +75,7 @@ class Loaded(NamedTuple):
 def visit_rows(
     source: Source,
     table: Table,
-    rule: Rule,
+    rule: KernelRule,
     report: Report,
     CLASSES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -109,7 +114,7 @@ def visit_rows(
 def _take_step(
     source: Source,
     table: Table,
-    rule: Rule,
+    rule: KernelRule,
     report: Report,
     step: Step,
     CLASSES: tl.constexpr,
@@ -132,7 +137,7 @@ def _take_step(
     if CLASSES <= BLOCK:
         chunk = _to_chunk(source, rule, step, visit, loaded, CLASSES)
         result = finish_row(sum_chunk(chunk, lowest), visit.target)
-        peak = _write(table, rule, report, step, visit, result, chunk, zero, CLASSES)
+        largest_average = _write(table, rule, report, step, visit, result, chunk, zero, CLASSES)
     else:
         sums = Sums(lowest, zero, zero, zero, zero, zero)
         for start in range(0, CLASSES, BLOCK):
@@ -140,14 +145,16 @@ def _take_step(
             chunk = _to_chunk(source, rule, step, visit, loaded, CLASSES)
             sums = merge_sums(sums, sum_chunk(chunk, sums.largest))
         result = finish_row(sums, visit.target)
-        peak = zero
+        largest_average = zero
         for done in range(0, CLASSES, BLOCK):
             start = (CLASSES - 1) // BLOCK * BLOCK - done
             loaded = _load(source, table, step, start + columns, CLASSES)
             chunk = _to_chunk(source, rule, step, visit, loaded, CLASSES)
-            peak = _write(table, rule, report, step, visit, result, chunk, peak, CLASSES)
+            largest_average = _write(
+                table, rule, report, step, visit, result, chunk, largest_average, CLASSES
+            )
     if report.is_wanted != 0:
-        _report_row(source, rule, report, step, visit, result, peak, CLASSES)
+        _report_row(source, rule, report, step, visit, result, largest_average, CLASSES)
     tl.debug_barrier()  # every thread has read the count, and written its part of the average
     is_visited = records & step.is_counted & result.is_finite
     tl.store(table.visits + step.sample, visit.visits_after, is_visited)
@@ -170,7 +177,12 @@ def _load(
 
 @triton.jit
 def _to_chunk(
-    source: Source, rule: Rule, step: Step, visit: Visit, loaded: Loaded, CLASSES: tl.constexpr
+    source: Source,
+    rule: KernelRule,
+    step: Step,
+    visit: Visit,
+    loaded: Loaded,
+    CLASSES: tl.constexpr,
 ) -> Chunk:
     is_class = loaded.column < CLASSES
     floor = rule.label_smoothing / CLASSES
@@ -195,13 +207,13 @@ def _to_chunk(
 @triton.jit
 def _write(
     table: Table,
-    rule: Rule,
+    rule: KernelRule,
     report: Report,
     step: Step,
     visit: Visit,
     result: RowResult,
     chunk: Chunk,
-    peak: tl.tensor,
+    largest_average: tl.tensor,
     CLASSES: tl.constexpr,
 ) -> tl.tensor:
     """Write the average and the gradient. Returns the largest average so far, if that is needed."""
@@ -211,7 +223,7 @@ def _write(
     writes_table = step.is_counted & visit.writes_table & result.is_finite
     tl.store(table.ema + step.sample * CLASSES + chunk.column, average, writes_table & is_class)
     if rule.weighs_by_confidence != 0:
-        peak = tl.maximum(peak, tl.max(average, 1, keep_dims=True))
+        largest_average = tl.maximum(largest_average, tl.max(average, 1, keep_dims=True))
     if report.is_wanted != 0:
         scale = tl.where(result.is_finite, report.provisional_scale, float("nan"))
         slope = (result.mass - chunk.weight * visit.target.prediction) * result.inverse_sum
@@ -221,22 +233,22 @@ def _write(
             tl.where(step.is_counted, gradient, 0.0),
             (step.row != NO_ROW) & is_class,
         )
-    return peak
+    return largest_average
 
 
 @triton.jit
 def _report_row(
     source: Source,
-    rule: Rule,
+    rule: KernelRule,
     report: Report,
     step: Step,
     visit: Visit,
     result: RowResult,
-    peak: tl.tensor,
+    largest_average: tl.tensor,
     CLASSES: tl.constexpr,
 ) -> None:
     is_weighted = (rule.weighs_by_confidence != 0) & visit.has_average & result.is_finite
-    scale = tl.where(step.is_counted, tl.where(is_weighted, peak, 1.0), 0.0)
+    scale = tl.where(step.is_counted, tl.where(is_weighted, largest_average, 1.0), 0.0)
     share = scale
     if source.labels is not None and rule.weight is not None:
         is_class = step.is_counted & (step.label >= 0) & (step.label < CLASSES)

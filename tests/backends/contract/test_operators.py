@@ -1,4 +1,4 @@
-"""The two operators, and the memory that a back end may and must write."""
+"""The operators, and the memory that a back end may and must write."""
 
 import copy
 import math
@@ -7,28 +7,27 @@ import pytest
 import torch
 
 from softtarget_ext._backends import BACKENDS
-from softtarget_ext._operands import Batch, Outputs, Request, Rule, Table, gradient_dtype
+from softtarget_ext._operands import Batch, DenseTensors, Outputs, gradient_dtype
 from tests.support.batches import CLASSES, FLOAT_TYPES, class_weights, random_rows
 from tests.support.comparison import Comparison, assert_gradient, assert_loss
-from tests.support.operators import loss_arguments, update_arguments
-from tests.support.tables import assert_identical, assert_same_table
+from tests.support.fences import Fenced
+from tests.support.operators import loss_arguments, operator_of, rule_of, update_arguments
+from tests.support.tables import assert_identical, assert_same_table, each_table
 
 
-@pytest.mark.parametrize("call", ["record", "read", "update", "observe"])
-def test_opcheck(backend, call):
-    criterion = Comparison(backend).filled().criterion
+@each_table
+@pytest.mark.parametrize("call", ["loss", "read", "update", "observe"])
+def test_opcheck(backend, call, draws):
+    criterion = Comparison(backend, draws=draws).filled().criterion
     rows = random_rows([4, 2, 4])
-    if call in ("record", "read"):
-        operator = torch.ops.softtarget_ext.loss.default
-        arguments = loss_arguments(criterion, rows) | {"record": call == "record"}
-    else:
-        operator = torch.ops.softtarget_ext.update.default
-        arguments = update_arguments(criterion, rows)
+    operator = operator_of(criterion, call.replace("observe", "update"))
+    arguments = (loss_arguments if call in ("loss", "read") else update_arguments)(criterion, rows)
     if call == "observe":
         arguments["target"] = None
     assert set(torch.library.opcheck(operator, (), arguments).values()) == {"SUCCESS"}
 
 
+@each_table
 @pytest.mark.parametrize(
     ("classes", "dtype", "probabilities"),
     [
@@ -39,16 +38,16 @@ def test_opcheck(backend, call):
     ],
 )
 def test_update_leaves_the_bits_that_a_recording_loss_leaves(
-    backend, classes, dtype, probabilities
+    backend, classes, dtype, probabilities, draws
 ):
     # Ranks rely on it: each takes the loss of its own rows, and only updates with the others'.
     options = {"init": "label", "label_smoothing": 0.1, "weight": class_weights(classes)}
-    recorded = Comparison(backend, num_classes=classes, **options).filled().criterion
+    recorded = Comparison(backend, num_classes=classes, draws=draws, **options).filled().criterion
     updated = copy.deepcopy(recorded)
     rows = random_rows([4, 2, 0, 3, 3, 5], classes, dtype=dtype, probabilities=probabilities)
     rows.logits[-1, 0] = math.nan
     recorded(*rows.to(backend.device))
-    torch.ops.softtarget_ext.update(**update_arguments(updated, rows))
+    operator_of(updated, "update")(**update_arguments(updated, rows))
     assert_same_table(updated, recorded)
 
 
@@ -62,32 +61,6 @@ def test_autograd_notices_that_the_table_was_written(backend, call):
         uses_the_table.backward()
 
 
-class Fenced:
-    """Tensors full of a poison, between margins that must still hold it afterwards."""
-
-    MARGIN = 64
-    POISON = -(2**14)  # exact in every type, and far from any right value
-
-    def __init__(self, device):
-        self.device = device
-        self.buffers = []
-
-    def empty(self, shape, dtype):
-        size = math.prod(shape) + 2 * self.MARGIN
-        self.buffers.append(torch.full([size], self.POISON, dtype=dtype, device=self.device))
-        return self.buffers[-1][self.MARGIN : -self.MARGIN].view(shape)
-
-    def copy(self, tensor):
-        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
-
-    def assert_written_inside_only(self):
-        for buffer in self.buffers:
-            is_poison = (buffer == self.POISON).cpu()
-            assert is_poison[: self.MARGIN].all()
-            assert is_poison[-self.MARGIN :].all()
-            assert not is_poison[self.MARGIN : -self.MARGIN].any()
-
-
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_every_output_is_written_and_nothing_beside_it(backend, dtype, reduction):
@@ -95,8 +68,7 @@ def test_every_output_is_written_and_nothing_beside_it(backend, dtype, reduction
     rows = random_rows([0, 2, 5, 3, 5], dtype=dtype)
     rows.target[1], rows.logits[3, 0] = -100, math.nan
     fenced = Fenced(backend.device)
-    table = Table(fenced.copy(comparison.criterion.ema), fenced.copy(comparison.criterion.visits))
-    arguments = update_arguments(comparison.criterion, rows)
+    table = DenseTensors(*map(fenced.copy, comparison.criterion._table.tensors))
     outputs = Outputs(
         fenced.empty([5] if reduction == "none" else [], dtype),
         fenced.empty([5, CLASSES], gradient_dtype(rows.logits)),
@@ -105,9 +77,8 @@ def test_every_output_is_written_and_nothing_beside_it(backend, dtype, reduction
     gradient = fenced.empty([5, CLASSES], dtype)
 
     kernels = BACKENDS[backend.name]
-    rule = Rule(*(arguments[name] for name in Rule._fields))
-    request = Request(True, reduction, dtype, backend.name)
-    kernels.loss(Batch(*map(fenced.copy, rows)), table, rule, request, outputs)
+    rule = rule_of(comparison.criterion)
+    kernels.dense_pass(Batch(*map(fenced.copy, rows)), table, rule, True, outputs)
     kernels.backward(outputs.gradient, outputs.factors, torch.ones_like(outputs.loss), gradient)
 
     fenced.assert_written_inside_only()

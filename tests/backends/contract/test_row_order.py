@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from softtarget_ext._backends import BACKENDS
 from softtarget_ext.functional import soft_target_cross_entropy
 from tests.support.batches import (
     CLASSES,
@@ -54,8 +55,7 @@ def test_repeats_among_many_samples(backend):
 
 
 def test_repeats_linked_by_sorting(backend, monkeypatch):
-    if module := {"cuda": "cuda", "triton": "triton.launches"}.get(backend.name):
-        monkeypatch.setattr(f"softtarget_ext._backends.{module}.MAX_ROWS_LINKED_IN_KERNEL", 2)
+    monkeypatch.setattr(BACKENDS[backend.name], "max_rows_linked_in_kernel", 2, raising=False)
     comparison = Comparison(backend, update_every=1).filled()
     rows = random_rows([4, 2, 4, 4, 0, 2, -1, 4])
     rows.target[[2, 6]] = -100
@@ -103,13 +103,6 @@ def test_offset_views_give_the_same_bits(backend, classes, dtype):
     (offset_outputs, *offset_table), (outputs, *table) = run(offset_copy), run(torch.clone)
     assert_identical(offset_table, table)
     torch.testing.assert_close(offset_outputs, outputs)
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def test_any_number_of_threads_and_any_run_give_the_same_bits(backend, set_threads):

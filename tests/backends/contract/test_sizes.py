@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.support.batches import class_weights, random_rows
-from tests.support.comparison import Comparison
 
 CLASS_COUNTS = {
     1: "the loss and the gradient are zero",
@@ -32,8 +31,8 @@ def at_the_edges(rows):
 
 
 @pytest.mark.parametrize("classes", CLASS_COUNTS)
-def test_class_counts(backend, classes):
-    comparison = Comparison(backend, num_classes=classes).filled()
+def test_class_counts(compare, classes):
+    comparison = compare(num_classes=classes).filled()
     rows = at_the_edges(random_rows([4, 2, 4, 0], classes))
     rows.target[3] = -100
     comparison.step(rows)
@@ -51,16 +50,16 @@ def test_class_counts(backend, classes):
         (250_000, torch.float32, False),  # smoothing adds many small terms to one large one
     ],
 )
-def test_class_counts_with_options(backend, classes, dtype, probabilities):
+def test_class_counts_with_options(compare, classes, dtype, probabilities):
     options = {"weight": class_weights(classes), "label_smoothing": 0.1}
-    comparison = Comparison(backend, num_classes=classes, weighs_by_confidence=True, **options)
+    comparison = compare(num_classes=classes, weighs_by_confidence=True, **options)
     rows = random_rows([4, 1], classes, dtype=dtype, probabilities=probabilities)
     comparison.filled().step(at_the_edges(rows), upstream=torch.tensor(3.0))
 
 
 @pytest.mark.parametrize("classes", [17, 16_385])
-def test_observe(backend, classes):
-    comparison = Comparison(backend, num_classes=classes).filled()
+def test_observe(compare, classes):
+    comparison = compare(num_classes=classes).filled()
     comparison.observe(at_the_edges(random_rows([4, 0], classes)))
 
 
@@ -71,13 +70,13 @@ def test_observe(backend, classes):
         300,  # past the CPU's threading grain, and the CUDA reduction's first warp
     ],
 )
-def test_row_counts(backend, count):
-    comparison = Comparison(backend, num_samples=count, weight=class_weights()).filled()
+def test_row_counts(compare, count):
+    comparison = compare(num_samples=count, weight=class_weights()).filled()
     comparison.step(random_rows(torch.randperm(count)))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_an_empty_batch(backend, reduction):
-    comparison = Comparison(backend, reduction=reduction).filled()
+def test_an_empty_batch(compare, reduction):
+    comparison = compare(reduction=reduction).filled()
     comparison.step(random_rows([]))
     comparison.observe(random_rows([]))

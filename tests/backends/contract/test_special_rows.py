@@ -7,7 +7,6 @@ import torch
 
 from tests.support.backends import backends_that_raise_index_error
 from tests.support.batches import CLASSES, FLOAT_TYPES, class_weights, random_rows
-from tests.support.comparison import Comparison
 from tests.support.tables import table_unchanged
 
 LONG_ROW = 16_385  # more than one chunk on a GPU
@@ -15,8 +14,8 @@ LONG_ROW = 16_385  # more than one chunk on a GPU
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("ignore_index", [-100, 3, 2**40])
-def test_an_ignored_row_is_not_looked_at(backend, ignore_index, reduction):
-    comparison = Comparison(backend, ignore_index=ignore_index, reduction=reduction).filled()
+def test_an_ignored_row_is_not_looked_at(compare, ignore_index, reduction):
+    comparison = compare(ignore_index=ignore_index, reduction=reduction).filled()
     rows = random_rows([4, -1, 2**62, 4, 4, 2])
     rows.target[:] = 0
     ignored = [1, 2, 3]
@@ -26,16 +25,16 @@ def test_an_ignored_row_is_not_looked_at(backend, ignore_index, reduction):
     assert not gradient[ignored].any()
 
 
-def test_an_ignored_row_takes_no_upstream_gradient(backend):
+def test_an_ignored_row_takes_no_upstream_gradient(compare):
     rows = random_rows([4, 5])
     rows.target[0] = -100
-    comparison = Comparison(backend, reduction="none").filled()
+    comparison = compare(reduction="none").filled()
     _, gradient = comparison.step(rows, upstream=torch.tensor([math.nan, 1]))
     assert not gradient[0].any()
 
 
-def test_a_batch_of_ignored_rows_has_no_mean_and_no_gradient(backend):
-    comparison = Comparison(backend).filled()
+def test_a_batch_of_ignored_rows_has_no_mean_and_no_gradient(compare):
+    comparison = compare().filled()
     rows = random_rows([4, 4, 5])
     rows.target[:] = -100
     with table_unchanged(comparison.criterion):
@@ -56,8 +55,8 @@ def with_broken_rows(rows):
     ("classes", "dtype"),
     [*((CLASSES, dtype) for dtype in FLOAT_TYPES), (LONG_ROW, torch.float32)],
 )
-def test_a_broken_row_is_nan_and_spares_the_others(backend, classes, dtype):
-    comparison = Comparison(backend, num_classes=classes, reduction="none").filled()
+def test_a_broken_row_is_nan_and_spares_the_others(compare, classes, dtype):
+    comparison = compare(num_classes=classes, reduction="none").filled()
     # Broken rows come first, in the middle and last among the rows of their samples.
     rows = with_broken_rows(random_rows([4, 4, 4, 4, 4], classes, dtype=dtype))
     loss, gradient = comparison.step(rows)
@@ -71,21 +70,21 @@ def test_a_broken_row_is_nan_and_spares_the_others(backend, classes, dtype):
     ids=["defaults", "gamma-0", "weighted"],
 )
 @pytest.mark.parametrize("sample", [0, 2, 3], ids=["burn-in", "first-average", "between-updates"])
-def test_a_broken_row_is_not_counted_at_any_stage(backend, sample, options):
-    comparison = Comparison(backend, **options).filled()
+def test_a_broken_row_is_not_counted_at_any_stage(compare, sample, options):
+    comparison = compare(**options).filled()
     rows = with_broken_rows(random_rows([sample] * 5)).take([0, 2, 4])
     with table_unchanged(comparison.criterion):
         loss, _ = comparison.step(rows)
     assert loss.isnan()
 
 
-def test_observe_passes_over_broken_rows(backend):
-    Comparison(backend).filled().observe(with_broken_rows(random_rows([0, 1, 4, 4, 5])))
+def test_observe_passes_over_broken_rows(compare):
+    compare().filled().observe(with_broken_rows(random_rows([0, 1, 4, 4, 5])))
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_broken_probability_target_never_reaches_the_table(backend, value):
-    comparison = Comparison(backend, init="label", reduction="none").filled()
+def test_a_broken_probability_target_never_reaches_the_table(compare, value):
+    comparison = compare(init="label", reduction="none").filled()
     rows = random_rows([0, 2, 4, 5], probabilities=True)
     rows.target[:3, 1] = value
     loss, _ = comparison.step(rows)
@@ -93,8 +92,8 @@ def test_a_broken_probability_target_never_reaches_the_table(backend, value):
 
 
 @pytest.mark.parametrize("classes", [CLASSES, LONG_ROW])
-def test_masked_classes_without_mass_cost_nothing(backend, classes):
-    comparison = Comparison(backend, 2, classes, burn_in=1, update_every=1)
+def test_masked_classes_without_mass_cost_nothing(compare, classes):
+    comparison = compare(2, classes, burn_in=1, update_every=1)
     rows = random_rows([0, 1, 0, 1, 0, 1], classes)
     # In a long row, whole chunks are masked: the first for one sample, the last for the other.
     rows.logits[0::2, :-1] = rows.logits[1::2, 2:] = -math.inf
@@ -103,27 +102,27 @@ def test_masked_classes_without_mass_cost_nothing(backend, classes):
     assert loss.isfinite()
 
 
-def test_masking_a_class_that_has_mass_makes_the_loss_infinite(backend):
-    comparison = Comparison(backend).filled()
+def test_masking_a_class_that_has_mass_makes_the_loss_infinite(compare):
+    comparison = compare().filled()
     rows = random_rows([4])._replace(target=torch.tensor([0]))
-    rows.logits[0, 1] = -math.inf
+    rows.logits[0, 1:] = -math.inf
     loss, gradient = comparison.step(rows)
     assert loss == math.inf
     assert gradient.isfinite().all()
 
 
-def test_a_masked_class_of_weight_zero_costs_nothing(backend):
+def test_a_masked_class_of_weight_zero_costs_nothing(compare):
     weight = class_weights()
     weight[1] = 0
-    comparison = Comparison(backend, weight=weight, label_smoothing=0.2).filled()
+    comparison = compare(weight=weight, label_smoothing=0.2).filled()
     rows = random_rows([0, 4])._replace(target=torch.tensor([0, 2]))
     rows.logits[:, 1] = -math.inf
     loss, _ = comparison.step(rows)
     assert loss.isfinite()
 
 
-def test_extreme_logits(backend):
-    comparison = Comparison(backend, reduction="none").filled()
+def test_extreme_logits(compare):
+    comparison = compare(reduction="none").filled()
     rows = random_rows([0, 1, 2, 3, 4, 5])
     lowest = torch.finfo(torch.float32).min
     rows.logits[0] = lowest  # what a padding mask leaves
@@ -145,8 +144,8 @@ def test_extreme_logits(backend):
         *(("index", value) for value in (-100, 6, 2**32, -(2**63))),
     ],
 )
-def test_out_of_range_is_refused_before_anything_is_written(backend, field, value, record):
-    criterion = Comparison(backend).filled().criterion
+def test_out_of_range_is_refused_before_anything_is_written(backend, compare, field, value, record):
+    criterion = compare().filled().criterion
     rows = random_rows([4, 2, 5])
     getattr(rows, field)[-1] = value
     with table_unchanged(criterion), pytest.raises(IndexError, match=f"{field} {value} is out of"):
@@ -154,8 +153,8 @@ def test_out_of_range_is_refused_before_anything_is_written(backend, field, valu
 
 
 @backends_that_raise_index_error
-def test_observe_refuses_an_index_out_of_range(backend):
-    criterion = Comparison(backend).filled().criterion
+def test_observe_refuses_an_index_out_of_range(backend, compare):
+    criterion = compare().filled().criterion
     logits, _, index = random_rows([4, 6]).to(backend.device)
     with table_unchanged(criterion), pytest.raises(IndexError, match=r"index 6 .* num_samples=6"):
         criterion.observe(logits, index)

@@ -8,7 +8,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support.batches import class_weights, random_rows
-from tests.support.comparison import Comparison
 
 SAMPLES = 3
 # Options that select another Triton kernel are fixed for a test; the others are drawn.
@@ -54,9 +53,9 @@ def rows_for(batch):
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 @given(schedule=schedules, calls=st.lists(st.tuples(actions, batches), min_size=2, max_size=5))
-def test_streams_follow_the_rule(backend, options, schedule, calls):
+def test_streams_follow_the_rule(compare, options, schedule, calls):
     torch.manual_seed(0)
-    comparison = Comparison(backend, SAMPLES, **options, **schedule)
+    comparison = compare(SAMPLES, **options, **schedule)
     for action, batch in calls:
         if action == "observe":
             comparison.observe(rows_for(batch))

@@ -34,22 +34,26 @@ class _EmulatedBackend(cuda.CudaBackend):
         self._order = order
         self._native = SimpleNamespace(**{**vars(native), "module": module})
 
-    def obstacle(self, device):
+    def why_unavailable(self, device):
         return None
 
-    def loss(self, *operands):
+    def dense_pass(self, *operands):
         with self._emulating():
-            super().loss(*operands)
+            super().dense_pass(*operands)
 
-    def update(self, *operands):
+    def sampled_pass(self, *operands):
         with self._emulating():
-            super().update(*operands)
+            super().sampled_pass(*operands)
+
+    def commit(self, *operands):
+        with self._emulating():
+            super().commit(*operands)
 
     def backward(self, *operands):
         with self._emulating():
             super().backward(*operands)
 
-    def _queue(self, tensor):
+    def _stream(self, tensor):
         return self._order, 0
 
     @contextlib.contextmanager

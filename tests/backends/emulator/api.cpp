@@ -1,4 +1,4 @@
-// Takes the place of csrc/cuda/api.cu. A queue's device number selects the emulator's order.
+// Takes the place of csrc/cuda/api.cu. A stream's device number selects the emulator's order.
 #include "intrinsics.h"
 // The kernels need the names above.
 #include "../../../csrc/cuda/launches.cuh"
@@ -20,34 +20,35 @@ struct FlushedSubnormals {
 };
 
 struct Launcher {
-  Queue queue;
+  Stream stream;
 
   template <typename... Parameters, typename... Arguments>
   void operator()(void (*kernel)(Parameters...), Shape shape, const Arguments&... arguments) const {
     [[maybe_unused]] const FlushedSubnormals flushed;
-    emulator::run_grid(shape.blocks, {unsigned(shape.team_size), unsigned(shape.teams_per_block)},
-                       static_cast<emulator::Order>(queue.device), [&] { kernel(arguments...); });
+    emulator::run_grid(shape.blocks, {unsigned(shape.group_size), unsigned(shape.groups_per_block)},
+                       static_cast<emulator::Order>(stream.device), [&] { kernel(arguments...); });
   }
 };
 
-// Scratch from torch's allocator often still holds the last call's values, which may look right.
-void poison(const Scratch& scratch, int rows, bool is_linked) {
-  std::fill_n(scratch.losses, rows, NAN);
-  std::fill_n(scratch.shares, rows, NAN);
+// Workspace from torch's allocator often still holds the last call's values, which may look right.
+void poison(const Workspace& workspace, int rows, bool is_linked) {
+  std::fill_n(workspace.losses, rows, NAN);
+  std::fill_n(workspace.shares, rows, NAN);
   if (is_linked) return;
-  std::fill_n(scratch.previous, rows, INT32_MAX);
-  std::fill_n(scratch.next, rows, INT32_MAX);
+  std::fill_n(workspace.previous, rows, INT32_MAX);
+  std::fill_n(workspace.next, rows, INT32_MAX);
 }
 
 }  // namespace
 
 std::string probe(int) { return ""; }
 
-void forward(const Forward& call, const Scratch& scratch, bool is_linked, Queue queue) {
-  poison(scratch, call.batch.rows, is_linked);
-  launch_forward(call, scratch, is_linked, Launcher{queue});
+void dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
+                Stream stream) {
+  poison(workspace, call.batch.rows, is_linked);
+  launch_dense_pass(call, workspace, is_linked, Launcher{stream});
 }
 
-void backward(const Backward& call, Queue queue) { launch_backward(call, Launcher{queue}); }
+void backward(const Backward& call, Stream stream) { launch_backward(call, Launcher{stream}); }
 
 }  // namespace softtarget::cuda

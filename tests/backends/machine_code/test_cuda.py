@@ -8,12 +8,12 @@ from softtarget_ext._backends import native
 from tests.backends.machine_code.sass import cuobjdump, read_functions
 from tests.support.requirements import require
 
-KERNELS = ("link_rows", "visit_rows", "reduce_rows", "scale_rows")
+KERNELS = ("link_rows", "dense_rows", "reduce_rows", "scale_rows")
 
 
 @pytest.fixture(scope="module")
 def cubins(tmp_path_factory):
-    is_built = not native.load_obstacle and native.module.cuda_architectures
+    is_built = not native.unavailable and native.module.cuda_architectures
     require(is_built, "the native module was built without nvcc")
     folder = tmp_path_factory.mktemp("cubins")
     with pytest.MonkeyPatch.context() as patch:
@@ -50,11 +50,11 @@ def test_no_kernel_spills(functions):
     assert {name: f.stack_bytes for name, f in functions.items() if f.stack_bytes} == {}
 
 
-# In mangled names, `If` opens a float32 variant and `EEELi4E` ends a Layout of wide packs.
+# In mangled names, `If` opens a float32 variant and `EEELi4E` ends a Tiling of wide packs.
 @pytest.mark.parametrize(
     ("pattern", "bits"),
     [
-        ("visit_rows.*EEELi4E", 128),
+        ("dense_rows.*EEELi4E", 128),
         ("scale_rowsIf.*EEELi4E", 128),
         ("scale_rowsI[^f].*EEELi4E", 64),
     ],
@@ -69,5 +69,5 @@ def test_every_fused_pass_can_raise_the_range_assertions(cubins, functions):
     # __assertfail is the only function outside the module, and so the only absolute call.
     for cubin in cubins.values():
         assert "__assertfail" in cuobjdump("--dump-elf-symbols", cubin)
-    for name, function in select(functions, "visit_rows").items():
+    for name, function in select(functions, "dense_rows").items():
         assert any(opcode.startswith("CALL.ABS") for opcode in function.opcodes), name

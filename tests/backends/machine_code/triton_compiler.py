@@ -60,11 +60,13 @@ def update_runs_the_code_of_loss(call):
     """Whether ``update`` on shifted views takes the build that a longer batch's ``loss`` does."""
     backend = _backends.BACKENDS["triton"]
 
-    def update_instead(batch, table, rule, request, outputs):
-        backend.update(batch, table, rule)
+    dense_pass = backend.dense_pass
+
+    def update_instead(batch, table, rule, record, outputs):
+        dense_pass(batch, table, rule, record, None)
 
     of_loss = {variant for variant, _ in _launches(call, rows=300)}
-    with mock.patch.object(backend, "loss", update_instead):
+    with mock.patch.object(backend, "dense_pass", update_instead):
         of_update = _launches(call, offset=1)
     (visit,) = (variant for variant, _ in of_update if variant.kernel.__name__ == "visit_rows")
     return visit in of_loss
@@ -97,7 +99,7 @@ def _launches(call, offset=0, rows=3):
     logits = zeros(rows, call.classes, dtype=call.dtype).requires_grad_()
     index = torch.arange(rows)
     with (
-        mock.patch.object(_backends.BACKENDS["triton"], "obstacle", return_value=None),
+        mock.patch.object(_backends.BACKENDS["triton"], "why_unavailable", return_value=None),
         mock.patch.object(Variant, "launch", autospec=True) as launch,
     ):
         if call.target == "none":

@@ -14,7 +14,12 @@ int32_t in_pieces(int64_t begin, int64_t end, int64_t grain, void (*task)(int64_
 int main(int, char** arguments) {
   const cpu::Driver driver(arguments[1], in_pieces);
   sweep([&](const Problem& problem) {
-    driver.forward(problem.call);
+    if (problem.is_sampled()) {
+      driver.sampled_pass(problem.sampled_pass());
+      if (problem.updates.visits) driver.commit(problem.commit());
+    } else {
+      driver.dense_pass(problem.dense_pass());
+    }
     if (problem.call.outputs.loss) driver.backward(problem.backward);
   });
 }

@@ -7,30 +7,32 @@
 
 using namespace softtarget;
 
-void solve(Problem& problem, cuda::Queue queue) {
+void solve(Problem& problem, cuda::Stream stream) {
   const int rows = problem.call.batch.rows;
-  const cuda::Scratch scratch = {problem.allocate<int32_t>(rows), problem.allocate<int32_t>(rows),
-                                 problem.allocate<float>(rows), problem.allocate<float>(rows)};
-  cuda::forward(problem.call, scratch, /*is_linked=*/false, queue);
-  if (problem.call.outputs.loss) cuda::backward(problem.backward, queue);
+  const cuda::Workspace workspace = {problem.allocate<int32_t>(rows),
+                                     problem.allocate<int32_t>(rows), problem.allocate<float>(rows),
+                                     problem.allocate<float>(rows)};
+  cuda::dense_pass(problem.dense_pass(), workspace, /*is_linked=*/false, stream);
+  if (problem.call.outputs.loss) cuda::backward(problem.backward, stream);
 }
 
-void record(int64_t label, int64_t sample, cuda::Queue queue) {
-  Problem problem(2, 10, DType::kFloat32, 0);
-  auto& [batch, table, rule, outputs] = problem.call;
+void record(int64_t label, int64_t sample, cuda::Stream stream) {
+  Problem problem(2, 10, 0, DType::kFloat32, 0);
+  auto& [batch, rule, outputs] = problem.call;
   const int64_t labels[] = {0, label}, samples[] = {0, sample};
   batch = {batch.logits, labels, nullptr, samples, batch.rows, batch.classes, batch.dtype};
-  table = {problem.allocate<float>(4 * 10), problem.allocate<int32_t>(4), 4};
+  problem.ema = problem.allocate<float>(4 * 10);
+  problem.table = {nullptr, problem.allocate<int32_t>(4), 4, 0, {}};
   rule.weight = problem.allocate<float>(10, 1);  // which a label indexes
   rule.action = Action::kRecord;
-  solve(problem, queue);
+  solve(problem, stream);
 }
 
 int main(int count, char** arguments) {
-  const cuda::Queue queue = {std::stoi(arguments[1]), nullptr};
+  const cuda::Stream stream = {std::stoi(arguments[1]), nullptr};
   if (count == 2) {
-    sweep([=](Problem& problem) { solve(problem, queue); });
+    sweep([=](Problem& problem) { solve(problem, stream); });
   } else {
-    record(std::stoll(arguments[2]), std::stoll(arguments[3]), queue);
+    record(std::stoll(arguments[2]), std::stoll(arguments[3]), stream);
   }
 }

@@ -18,16 +18,28 @@ inline size_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 // One batch with its table. The seed chooses every option, and which buffer is misaligned.
 class Problem {
  public:
-  Problem(int rows, int classes, DType dtype, unsigned seed) : random_(seed) {
-    misaligned_buffer_ = is_one_in(2) ? below(16) : -1;
+  // With `draws` of 0 the table is dense.
+  Problem(int rows, int classes, int draws, DType dtype, unsigned seed) : random_(seed) {
+    misaligned_buffer_ = is_one_in(2) ? below(24) : -1;
     call.batch = {nullptr, nullptr, nullptr, nullptr, rows, classes, dtype};
-    make_table(1 + below(rows + 1), classes);
+    make_table(1 + below(rows + 1), classes, draws);
     make_rule(classes);
     make_batch(call.batch);
     const bool only_updates = call.rule.action == Action::kObserve ||
                               (call.rule.action == Action::kRecord && is_one_in(4));
     if (!only_updates) make_outputs(rows, classes, dtype);
+    if (is_sampled() && call.rule.action != Action::kRead) {
+      updates = {allocate<int32_t>(size_t(rows) * draws), allocate<int32_t>(rows),
+                 table.check.labels ? allocate<int32_t>(rows) : nullptr};
+    }
   }
+
+  bool is_sampled() const { return table.draws > 0; }
+  DenseForward dense_pass() const {
+    return {call, {ema, table.visits, table.samples, table.check}};
+  }
+  SampledForward sampled_pass() const { return {call, table, call.batch.samples, updates}; }
+  Commit commit() const { return {call.batch.samples, call.batch.rows, updates, table}; }
 
   template <typename T>
   T* allocate(size_t count, T value = {}) {
@@ -36,21 +48,30 @@ class Problem {
     return values;
   }
 
-  // Each row that is not ignored must have counted as a visit, unless the call only reads.
-  void check_visits() const {
+  // Each row that is not ignored must have counted as a visit, unless the call only reads. In a
+  // sampled table, only a sample's first row does.
+  void check_table() const {
     std::vector<int32_t> expected = first_visits_;
-    const auto& [batch, table, rule, outputs] = call;
+    const auto& [batch, rule, outputs] = call;
     for (int row = 0; row < batch.rows && rule.action != Action::kRead; ++row) {
       if (batch.labels && batch.labels[row] == rule.ignore_index) continue;
       int32_t& visits = expected[batch.samples[row]];
+      if (is_sampled() && visits != first_visits_[batch.samples[row]]) continue;
       visits = 1 + (rule.action == Action::kObserve ? std::max(visits, rule.burn_in) : visits);
     }
     if (!std::equal(expected.begin(), expected.end(), table.visits)) {
       throw std::logic_error("the visits were miscounted");
     }
+    if (std::any_of(table.drawn, table.drawn + table.samples * table.draws,
+                    [this](int32_t drawn) { return drawn < 0 || drawn >= call.batch.classes; })) {
+      throw std::logic_error("a draw is out of range");
+    }
   }
 
   Forward call = {};
+  SampledTable table = {};  // with no draws, the rest of a dense one
+  float* ema = nullptr;
+  Updates updates = {};    // where a sampled call records
   Backward backward = {};  // where the call has outputs
 
  private:
@@ -75,11 +96,16 @@ class Problem {
     return bytes;
   }
 
-  void make_table(int samples, int classes) {
-    call.table = {allocate<float>(size_t(samples) * classes, 1.0f / classes),
-                  allocate<int32_t>(samples), samples};
-    for (int sample = 0; sample < samples; ++sample) call.table.visits[sample] = below(4);
-    first_visits_.assign(call.table.visits, call.table.visits + samples);
+  void make_table(int samples, int classes, int draws) {
+    table = {
+        allocate<int32_t>(size_t(samples) * draws), allocate<int32_t>(samples), samples, draws, {}};
+    if (draws == 0) ema = allocate<float>(size_t(samples) * classes, 1.0f / classes);
+    if (!is_one_in(4)) table.check = {allocate<int32_t>(samples), allocate<LabelChanges>(1)};
+    for (int at = 0; at < samples * draws; ++at) {
+      table.drawn[at] = is_one_in(4) ? classes - 1 : below(classes);
+    }
+    for (int sample = 0; sample < samples; ++sample) table.visits[sample] = below(4);
+    first_visits_.assign(table.visits, table.visits + samples);
   }
 
   void make_rule(int classes) {
@@ -99,9 +125,9 @@ class Problem {
     const size_t elements = size_t(batch.rows) * batch.classes;
     batch.logits = allocate_floats(elements, batch.dtype);
     int64_t* const samples = allocate<int64_t>(batch.rows);
-    for (int row = 0; row < batch.rows; ++row) samples[row] = below(call.table.samples);
+    for (int row = 0; row < batch.rows; ++row) samples[row] = below(table.samples);
     // The table's last row is the one with nothing behind it.
-    if (batch.rows > 0) samples[below(batch.rows)] = call.table.samples - 1;
+    if (batch.rows > 0) samples[below(batch.rows)] = table.samples - 1;
     batch.samples = samples;
     if (call.rule.action == Action::kObserve) return;
     if (is_one_in(3)) {
@@ -125,7 +151,9 @@ class Problem {
     const auto reduction = static_cast<Reduction>(below(3));
     const bool is_per_row = reduction == Reduction::kNone;
     const size_t losses = is_per_row ? rows : 1;
-    void* const gradient = allocate_floats(elements, kept);
+    const bool overwrites_logits = is_sampled() && kept == dtype && is_one_in(2);
+    void* const gradient =
+        overwrites_logits ? const_cast<void*>(call.batch.logits) : allocate_floats(elements, kept);
     float* const factors = allocate<float>(2 * rows);
     void* const result =
         kept == dtype && is_one_in(2) ? gradient : allocate_floats(elements, dtype);
@@ -148,9 +176,14 @@ void sweep(Solve solve) {
   const auto try_shape = [&](int rows, int classes, int repeats) {
     std::fprintf(stderr, "%d rows of %d classes\n", rows, classes);
     for (int trial = 0; trial < 3 * repeats; ++trial) {
-      Problem problem(rows, classes, static_cast<DType>(trial % 3), ++seed);
-      solve(problem);
-      problem.check_visits();
+      constexpr int kDraws[] = {1, 16, 5, 33, 16, kMaxDraws, 2};
+      for (const int draws : {0, kDraws[seed % 7]}) {
+        // Many rows of many draws would take long, and show nothing new.
+        Problem problem(rows, classes, rows > 16 ? std::min(draws, 5) : draws,
+                        static_cast<DType>(trial % 3), ++seed);
+        solve(problem);
+        problem.check_table();
+      }
     }
   };
   // Vectors, teams and chunks all come in powers of two, so each edge lies at one of them.

@@ -56,7 +56,7 @@ def run(program, *arguments):
 
 
 @pytest.mark.parametrize(
-    "instruction_set", [] if native.load_obstacle else native.module.instruction_sets()
+    "instruction_set", [] if native.unavailable else native.module.instruction_sets()
 )
 def test_the_cpu_kernel_is_clean(cpu_program, instruction_set):
     result = run(cpu_program, instruction_set)

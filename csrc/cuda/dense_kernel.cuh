@@ -1,7 +1,7 @@
-// The fused pass: update, blend, loss and gradient, with a team of threads for each row.
+// The fused pass: update, blend, loss and gradient, with a group of threads for each row.
 //
-// A team sweeps its row twice, for the sums of rule.h and then to write. A row that fits in the
-// team's registers is read from memory once; a longer one is read again, mostly from the cache.
+// A group sweeps its row twice, for the sums of rule.h and then to write. A row that fits in the
+// group's registers is read from memory once; a longer one is read again, mostly from the cache.
 #pragma once
 
 #include <cassert>
@@ -10,7 +10,7 @@
 #include "../rule.h"
 #include "api.h"
 #include "chunk.cuh"
-#include "team.cuh"
+#include "thread_group.cuh"
 
 #ifdef NDEBUG
 #error "NDEBUG would remove the assertions that report a label or index out of range"
@@ -33,82 +33,83 @@ struct RunningSums {
   }
 };
 
-template <typename Team>
-SOFTTARGET_INLINE RowResult finish_as_team(const Mix& target, const RowSums<float>& own) {
+template <typename Group>
+SOFTTARGET_INLINE RowResult finish_in_group(const Mix& target, const RowSums<float>& own) {
   float all[] = {own.exp, own.fixed_mass, own.fixed_dot, own.live_mass, own.live_dot};
-  Team::sum(all);
+  Group::sum(all);
   return finish_row(target, {all[0], all[1], all[2], all[3], all[4]});
 }
 
-// Takes one row. `peak` becomes the largest of this thread's averages.
-template <typename T, typename Layout, bool kHasOptions>
-SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& peak) {
-  using Team = typename Layout::Team;
-  int first = opaque(Layout::first_class());
-  if constexpr (Layout::kFitsInRegisters) {
-    Chunk<T, Layout, kHasOptions> whole(row, first);
-    const RowSums<float> sums = whole.exponentiate(Team::largest(whole.largest_logit()));
-    const RowResult result = finish_as_team<Team>(row.visit.target, sums);
-    peak = whole.write(result);
+// Takes one row. `largest_average` becomes the largest of this thread's averages.
+template <typename T, typename Tiling, bool kHasOptions>
+SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& largest_average) {
+  using Group = typename Tiling::Group;
+  int first = opaque(Tiling::first_class());
+  if constexpr (Tiling::kFitsInRegisters) {
+    Chunk<T, Tiling, kHasOptions> whole(row, first);
+    const RowSums<float> sums = whole.exponentiate(Group::largest(whole.largest_logit()));
+    const RowResult result = finish_in_group<Group>(row.visit.target, sums);
+    largest_average = whole.write(result);
     return result;
   } else {
     RunningSums running;
 #pragma unroll 1
-    for (; first < row.call.batch.classes; first += Layout::chunk_size()) {
-      Chunk<T, Layout, kHasOptions> chunk(row, first);
+    for (; first < row.call.batch.classes; first += Tiling::chunk_size()) {
+      Chunk<T, Tiling, kHasOptions> chunk(row, first);
       running.raise_largest(fmaxf(running.largest, chunk.largest_logit()));
       running.sums.add(chunk.exponentiate(running.largest));
     }
-    running.raise_largest(Team::largest(running.largest));
-    const RowResult result = finish_as_team<Team>(row.visit.target, running.sums);
+    running.raise_largest(Group::largest(running.largest));
+    const RowResult result = finish_in_group<Group>(row.visit.target, running.sums);
     // From the end, since the cache is likeliest to hold what was read last.
 #pragma unroll 1
-    for (first -= Layout::chunk_size(); first >= 0; first -= Layout::chunk_size()) {
-      Chunk<T, Layout, kHasOptions> chunk(row, first);
+    for (first -= Tiling::chunk_size(); first >= 0; first -= Tiling::chunk_size()) {
+      Chunk<T, Tiling, kHasOptions> chunk(row, first);
       chunk.exponentiate(running.largest);
-      peak = fmaxf(peak, chunk.write(result));
+      largest_average = fmaxf(largest_average, chunk.write(result));
     }
     return result;
   }
 }
 
-// What the team's first thread leaves for reduce_rows and for backward.
-SOFTTARGET_INLINE void report_row(const Forward& call, const Scratch& scratch, int row, float loss,
-                                  float share, float scale, float mass) {
+// What the group's first thread leaves for reduce_rows and for backward.
+SOFTTARGET_INLINE void report_row(const Forward& call, const Workspace& workspace, int row,
+                                  float loss, float share, float scale, float mass) {
   const Outputs& outputs = call.outputs;
   if (threadIdx.x != 0 || !outputs.factors) return;
   if (outputs.reduction == Reduction::kNone) {
     store_value(outputs.loss, outputs.loss_dtype, row, loss);
   }
-  scratch.losses[row] = loss;
-  scratch.shares[row] = share;
+  workspace.losses[row] = loss;
+  workspace.shares[row] = share;
   outputs.factors[row] = scale;
   outputs.factors[call.batch.rows + row] = mass;
 }
 
-template <typename T, typename Team>
-SOFTTARGET_INLINE void skip_row(const Forward& call, const Scratch& scratch, int row) {
-  report_row(call, scratch, row, 0, 0, 0, 0);
+template <typename T, typename Group>
+SOFTTARGET_INLINE void skip_row(const Forward& call, const Workspace& workspace, int row) {
+  report_row(call, workspace, row, 0, 0, 0, 0);
   auto* const gradients = static_cast<GradientOf<T>*>(call.outputs.gradient);
   const int classes = gradients ? call.batch.classes : 0;
-  for (int at = Team::member(); at < classes; at += Team::size()) {
+  for (int at = Group::thread_rank(); at < classes; at += Group::size()) {
     gradients[int64_t{row} * classes + at] = 0.0f;
   }
 }
 
 // `is_chained` says that the links hold; without it, every row stands alone.
-template <typename T, typename Layout, bool kHasOptions>
-__global__ void __launch_bounds__(Layout::kLargestBlock, Layout::kLeastBlocks)
-    visit_rows(const Forward call, const Constants constants, const Scratch scratch,
+template <typename T, typename Tiling, bool kHasOptions>
+__global__ void __launch_bounds__(Tiling::kLargestBlock, Tiling::kLeastBlocks)
+    dense_rows(const DenseForward call, const Constants constants, const Workspace workspace,
                bool is_chained) {
-  using Team = typename Layout::Team;
+  using Group = typename Tiling::Group;
   const Batch& batch = call.batch;
-  int row = Team::row();
+  int row = Group::row();
   if (row >= batch.rows) return;
   const int64_t sample = batch.samples[row];
   int64_t label = batch.labels ? batch.labels[row] : -1;
-  if (is_chained && scratch.previous[row] != kNoRow) return;
-  if (batch.labels && label == call.rule.ignore_index) return skip_row<T, Team>(call, scratch, row);
+  if (is_chained && workspace.previous[row] != kNoRow) return;
+  if (batch.labels && label == call.rule.ignore_index)
+    return skip_row<T, Group>(call, workspace, row);
 
   const bool index_is_in_range = 0 <= sample && sample < call.table.samples;
   assert(index_is_in_range && "SoftTarget: index must be in [0, num_samples)");
@@ -117,21 +118,21 @@ __global__ void __launch_bounds__(Layout::kLargestBlock, Layout::kLeastBlocks)
   while (true) {
     const bool target_is_in_range = !batch.labels || (0 <= label && label < batch.classes);
     assert(target_is_in_range && "SoftTarget: target must be in [0, num_classes) or ignore_index");
-    const int next = is_chained ? scratch.next[row] : kNoRow;
+    const int next = is_chained ? workspace.next[row] : kNoRow;
     const Visit visit = plan_visit(call.rule, visits);
     // A thread rereads only what it wrote itself for the row before, so it needs no fence.
     float* const average = call.table.ema + sample * batch.classes;
     const int64_t start = int64_t{row} * batch.classes;
     const RowView view = {call, constants, visit, start, average, static_cast<int>(label)};
-    float peak = 0;
-    const RowResult result = sweep_row<T, Layout, kHasOptions>(view, peak);
+    float largest_average = 0;
+    const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, largest_average);
 
     const bool is_weighted =
         call.rule.weighs_by_confidence && visit.has_average && result.is_finite;
-    const float confidence = is_weighted ? Team::largest(peak) : 1;
+    const float confidence = is_weighted ? Group::largest(largest_average) : 1;
     const float share =
         kHasOptions && batch.labels && call.rule.weight ? call.rule.weight[label] : 1;
-    report_row(call, scratch, row, confidence * result.loss(), confidence * share, confidence,
+    report_row(call, workspace, row, confidence * result.loss(), confidence * share, confidence,
                constants.scale * result.mass);
     if (result.is_finite) visits = visit.visits_after;
     if (next == kNoRow) break;
@@ -139,8 +140,8 @@ __global__ void __launch_bounds__(Layout::kLargestBlock, Layout::kLeastBlocks)
     if (batch.labels) label = batch.labels[row];
   }
   if (call.rule.action == Action::kRead) return;
-  Team::sync();  // every thread has read the count before one overwrites it
-  if (Team::member() == 0) call.table.visits[sample] = visits;
+  Group::sync();  // every thread has read the count before one overwrites it
+  if (Group::thread_rank() == 0) call.table.visits[sample] = visits;
 }
 
 }  // namespace softtarget::cuda

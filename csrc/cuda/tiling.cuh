@@ -1,8 +1,8 @@
-// Which classes of a row each thread of a team holds.
+// Which classes of a row each thread of a group holds.
 #pragma once
 
 #include "../inline.h"
-#include "team.cuh"
+#include "thread_group.cuh"
 
 namespace softtarget::cuda {
 
@@ -12,13 +12,13 @@ template <int kLaneCount, int kClassesPerThread, int kMostThreads, int kBlocks,
           bool kIsWhole = true>
 struct Rows {
   static constexpr int kLanes = kLaneCount, kPerThread = kClassesPerThread;
-  static constexpr int kLargestTeam = kMostThreads, kLeastBlocks = kBlocks;
+  static constexpr int kMaxGroupSize = kMostThreads, kLeastBlocks = kBlocks;
   static constexpr bool kFitsInRegisters = kIsWhole;
-  static constexpr int kMostClasses = kLargestTeam * kPerThread;
+  static constexpr int kMostClasses = kMaxGroupSize * kPerThread;
 };
 
 // clang-format off
-//                       lanes  classes a thread  team  blocks
+//                       lanes  classes a thread  group  blocks
 using ShortRows =   Rows<8,     16,               8,    4>;         // to 128 classes: part of a warp
 using WarpRows =    Rows<kWarp, 16,               32,   5>;         // to 512
 using BlockRows =   Rows<kWarp, 32,               512,  1>;         // to 16,384
@@ -26,24 +26,25 @@ using OptionRows =  Rows<kWarp, 16,               512,  1>;         // to 8,192:
 using ChunkedRows = Rows<kWarp, 16,               512,  1, false>;  // any length
 // clang-format on
 
-// A team takes a row in chunks of kPerThread classes a thread. Each group of kLanes threads has its
+// A group takes a row in chunks of kPerThread classes a thread. Each warp, or part of one, has its
 // own stretch of the chunk, in which neighbouring threads hold neighbouring packs of kWidth
 // classes. So accesses coalesce, and a thread's packs lie at constant offsets, which need no
 // registers.
 template <typename Kind, int kPackWidth>
-struct Layout : Kind {
-  using Team = cuda::Team<Kind::kLanes>;
+struct Tiling : Kind {
+  using Group = ThreadGroup<Kind::kLanes>;
   static constexpr int kWidth = kPackWidth;
   static constexpr int kPacks = Kind::kPerThread / kWidth;
   static constexpr int kLargestBlock =
-      Kind::kLargestTeam > kWarp ? Kind::kLargestTeam : kSharedBlock;
+      Kind::kMaxGroupSize > kWarp ? Kind::kMaxGroupSize : kSharedBlock;
 
-  SOFTTARGET_INLINE static int chunk_size() { return Team::size() * Kind::kPerThread; }
+  SOFTTARGET_INLINE static int chunk_size() { return Group::size() * Kind::kPerThread; }
 
   // This thread's first class in the first chunk.
   SOFTTARGET_INLINE static int first_class() {
-    const int group = Team::member() / Kind::kLanes, lane = Team::member() % Kind::kLanes;
-    return group * Kind::kLanes * Kind::kPerThread + lane * kWidth;
+    const int warp = Group::thread_rank() / Kind::kLanes,
+              lane = Group::thread_rank() % Kind::kLanes;
+    return warp * Kind::kLanes * Kind::kPerThread + lane * kWidth;
   }
 
   // Calls step(pack, its distance from the thread's first class).

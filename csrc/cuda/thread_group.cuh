@@ -9,15 +9,15 @@ namespace softtarget::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 1024;
-constexpr int kSharedBlock = 128;  // threads in a block of teams no larger than a warp
+constexpr int kSharedBlock = 128;  // threads in a block of groups no larger than a warp
 
-// A block is blockDim.y teams of blockDim.x threads. A team is kLanes threads of one warp or, if
+// A block is blockDim.y groups of blockDim.x threads. A group is kLanes threads of one warp or, if
 // kLanes is a whole warp, any number of warps. It is then alone in its block, and may use its
 // barrier.
 template <int kLanes>
-struct Team {
+struct ThreadGroup {
   SOFTTARGET_INLINE static int size() { return kLanes < kWarp ? kLanes : blockDim.x; }
-  SOFTTARGET_INLINE static unsigned member() { return threadIdx.x; }
+  SOFTTARGET_INLINE static unsigned thread_rank() { return threadIdx.x; }
   SOFTTARGET_INLINE static int row() { return blockIdx.x * blockDim.y + threadIdx.y; }
 
   SOFTTARGET_INLINE static void sync() {
@@ -40,18 +40,18 @@ struct Team {
   }
 
  private:
-  // Teams in one warp go their own ways when their chains differ in length.
+  // Groups in one warp go their own ways when their chains differ in length.
   SOFTTARGET_INLINE static unsigned lanes() {
     return kLanes == kWarp ? ~0u : ~0u >> (kWarp - kLanes) << (threadIdx.y * kLanes % kWarp);
   }
 
-  // Combines each of `values` over the team, in an order fixed by its size. All get the same bits.
+  // Combines each of `values` over the group, in an order fixed by its size. All get the same bits.
   template <typename T, int kCount, typename Combine>
   SOFTTARGET_INLINE static void reduce(T (&values)[kCount], T identity, Combine combine) {
     butterfly(values, combine);
     if (size() <= kWarp) return;
     __shared__ T of_warp[kCount][kMaxThreads / kWarp];
-    const int warp = member() / kWarp, lane = member() % kWarp;
+    const int warp = thread_rank() / kWarp, lane = thread_rank() % kWarp;
     if (lane == 0) {
       for (int i = 0; i < kCount; ++i) of_warp[i][warp] = values[i];
     }

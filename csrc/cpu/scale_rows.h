@@ -1,0 +1,69 @@
+// What follows the fused pass on a CPU: the sum over rows, and backward's multiplication.
+#pragma once
+
+#include "row.h"
+
+namespace softtarget::cpu {
+namespace {
+
+void reduce_rows(const Forward& call, const RowState* rows) {
+  const Outputs& outputs = call.outputs;
+  const int count = call.batch.rows;
+  with_type(outputs.loss_dtype, [&](auto type) {
+    auto* const loss = static_cast<decltype(type)*>(outputs.loss);
+    if (outputs.reduction == Reduction::kNone) {
+      for (int row = 0; row < count; ++row) store(loss + row, broadcast(rows[row].loss), 1);
+      return;
+    }
+    double total = 0, divisor = 0;
+    for (int row = 0; row < count; ++row) {
+      total += rows[row].loss;
+      divisor += rows[row].share;
+    }
+    if (outputs.reduction == Reduction::kMean) {
+      total /= divisor;
+      const float correction = static_cast<float>(count / divisor);
+      for (int row = 0; row < count; ++row) {
+        outputs.factors[row] = weighted(outputs.factors[row], correction);
+      }
+    }
+    store(loss, broadcast(static_cast<float>(total)), 1);
+  });
+}
+
+float factor_of(const Backward& call, int row) {
+  float upstream = 0;
+  with_type(call.upstream_dtype, [&](auto type) {
+    const auto* const values = static_cast<const decltype(type)*>(call.upstream);
+    upstream = load(values + (call.upstream_is_per_row ? row : 0), 1)[0];
+  });
+  return weighted(call.scale[row], upstream);
+}
+
+bool needs_scaling(const Backward& call) {
+  if (call.result != call.gradient) return true;
+  for (int row = 0; row < call.rows; ++row) {
+    const bool repeats = row > 0 && !call.upstream_is_per_row && call.scale[row] == call.scale[0];
+    if (!repeats && factor_of(call, row) != 1) return true;
+  }
+  return false;
+}
+
+void scale_rows(const Backward& call, int begin, int end) {
+  [[maybe_unused]] const FlushSubnormals flush;
+  for (int row = begin; row < end; ++row) {
+    const float factor = factor_of(call, row);
+    with_type(call.dtype, [&](auto type) {
+      using T = decltype(type);
+      const int64_t offset = int64_t{row} * call.classes;
+      const auto* const from = static_cast<const GradientOf<T>*>(call.gradient) + offset;
+      T* const to = static_cast<T*>(call.result) + offset;
+      for_each_vector(0, call.classes, [=](int at, int count) {
+        store(to + at, factor * load(from + at, count), count);
+      });
+    });
+  }
+}
+
+}  // namespace
+}  // namespace softtarget::cpu

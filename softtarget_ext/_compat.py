@@ -1,0 +1,106 @@
+"""Every private name of torch that the package uses. None has a public form in torch 2.11."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch._compile
+import torch._guards
+import torch._subclasses
+import torch.utils._python_dispatch
+import torch.utils._pytree
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _private(path: str) -> Any:
+    try:
+        return functools.reduce(getattr, path.split(".")[1:], torch)
+    except AttributeError as error:
+        raise ImportError(
+            f"softtarget_ext needs {path}, which torch {torch.__version__} does not have: "
+            "upgrade softtarget_ext, or install an earlier torch"
+        ) from error
+
+
+FakeTensor: type[Tensor] = _private("torch._subclasses.FakeTensor")
+below_autograd = _private("torch._C._AutoDispatchBelowAutograd")
+extension_path: str = _private("torch._C.__file__")
+has_storage: Callable[[Tensor], bool] = _private("torch._C._has_storage")
+is_zero_tensor: Callable[[Tensor], bool] = _private("torch.Tensor._is_zerotensor")
+is_functorch_active: Callable[[], bool] = _private("torch._C._are_functorch_transforms_active")
+is_graph_retained: Callable[[], bool] = _private(
+    "torch._C._autograd._get_current_graph_task_keep_graph"
+)
+tree_map = _private("torch.utils._pytree.tree_map")
+version_of: Callable[[Tensor], int] = _private("torch.Tensor._version").__get__
+
+_active_fake_mode = _private("torch._guards.active_fake_mode")
+_disable_dynamo = _private("torch._compile._disable_dynamo")
+_dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
+_graph_task_id = _private("torch._C._current_graph_task_id")
+_is_in_any_mode = _private("torch.utils._python_dispatch.is_in_torch_dispatch_mode")
+_jit_trace = _private("torch._C._get_tracing_state")
+
+
+def never_compiled(function: _Function) -> _Function:
+    """``torch.compiler.disable``, without importing the whole compiler at once."""
+    wrapped: _Function = _disable_dynamo(function)
+    return wrapped
+
+
+def graph_break(reason: str) -> None:
+    """Call it only while compiling. With ``fullgraph=True`` it raises ``reason``."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def is_intercepted() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode needs to see each operator that runs."""
+    return bool(
+        torch.compiler.is_compiling()
+        or _dispatch_modes()
+        or _is_in_any_mode()  # pre-dispatch modes are not on the stack
+        or _jit_trace()
+    )
+
+
+def is_traced_without_guards() -> bool:
+    """Whether export, ``make_fx`` or ``jit.trace`` is recording a graph with no guards."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    if not is_intercepted():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return bool(_jit_trace()) or get_proxy_mode() is not None
+
+
+def is_faking() -> bool:
+    """Whether a ``FakeTensorMode`` is active, under which no tensor has values to read."""
+    return bool(_dispatch_modes()) and _active_fake_mode() is not None
+
+
+def is_in_backward() -> bool:
+    return bool(_graph_task_id() != -1)
+
+
+def current_raw_stream(device: int) -> int:
+    """The handle of the current stream. Only GPU builds of torch have the function."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def persistent_iterator(loader: DataLoader[Any]) -> Any:
+    """The iterator that owns a loader's persistent workers, once they have started."""
+    return loader._iterator
+
+
+def set_persistent_iterator(loader: DataLoader[Any], iterator: Any) -> None:
+    loader._iterator = iterator
+
+
+def batches_yielded(iterator: Any) -> int:
+    """How far a loader's iterator has got in this epoch."""
+    return int(iterator._num_yielded)

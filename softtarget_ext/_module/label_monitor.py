@@ -1,0 +1,65 @@
+"""Turns the label changes that kernels count on the device into one warning."""
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._ops.inputs import is_capturing
+from .._warnings import warn
+
+# On a GPU the count is copied to the host once in this many calls, and read when it has arrived.
+CALLS_BETWEEN_COPIES = 16
+
+
+class LabelMonitor:
+    def __init__(self) -> None:
+        self.has_warned = False
+        self._calls_until_copy = 0
+        self._copy: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def poll(self, changes: Tensor | None) -> None:
+        """Call it after each eager call. It never waits for a GPU."""
+        if changes is None or not self._can_read(changes):
+            return
+        if not changes.is_cuda:
+            self._report(changes)
+        elif self._copy is not None:
+            on_host, arrival = self._copy
+            if arrival.query():
+                self._copy, self._calls_until_copy = None, CALLS_BETWEEN_COPIES
+                self._report(on_host)
+        elif self._calls_until_copy > 0:
+            self._calls_until_copy -= 1
+        else:
+            on_host = changes.to("cpu", non_blocking=True)  # into pinned memory
+            self._copy = on_host, torch.cuda.current_stream(changes.device).record_event()
+
+    def read(self, changes: Tensor | None) -> None:
+        """Wait for the device, and warn of any change so far."""
+        if changes is not None and self._can_read(changes):
+            self._report(changes)
+
+    def _can_read(self, changes: Tensor) -> bool:
+        if torch.compiler.is_compiling() or self.has_warned or type(changes) is not Tensor:
+            return False
+        if changes.is_cpu:
+            return not _compat.is_traced_without_guards() and not _compat.is_faking()
+        return not (changes.is_meta or _compat.is_intercepted() or is_capturing(changes.device))
+
+    def _report(self, changes: Tensor) -> None:
+        count, sample, before, after = changes.tolist()
+        if not count:
+            return
+        self.has_warned = True
+        warn(
+            f"sample {sample} had label {before} and now has label {after}, so rows are probably "
+            "recorded under the wrong sample. Likely causes:\n"
+            "  - data sets joined after each was wrapped in IndexedDataset, or validation batches "
+            "passed with an index in training mode;\n"
+            "  - an index that is not a sample number, such as a pandas column, an image's index "
+            "repeated for each pixel, or a token's padded position;\n"
+            "  - mixup or CutMix: mix criterion.targets(...) and fill the table with refresh();\n"
+            "  - a prefetcher or collate_fn that reorders a tracked loader's batches or rows;\n"
+            "  - data that changed since the table was saved: see criterion.reindex().\n"
+            "If labels change on purpose, as pseudo-labels do, pass check_labels=False."
+        )

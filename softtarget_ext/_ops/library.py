@@ -1,0 +1,52 @@
+"""Defines ``torch.ops.softtarget_ext``, with schemas that follow the declaration of the options."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._options import Options, make_options
+
+library = torch.library.Library("softtarget_ext", "DEF")
+
+OPTIONS_SCHEMA = ", ".join(
+    f"{kind.__name__} {name}" for name, kind in get_type_hints(Options).items()
+)
+# Anyone can call an operator, so its options are checked: once for each set of values.
+checked_options = functools.lru_cache(maxsize=256)(make_options)
+
+
+def table_schema(kind: Any, is_written: bool) -> str:
+    """The arguments that hold a named tuple of a table's tensors."""
+    return ", ".join(
+        f"Tensor{f'({alias}!)' * is_written}{'?' * (name in kind._field_defaults)} {name}"
+        for alias, name in zip("abcdefgh", kind._fields, strict=False)
+    )
+
+
+def define(
+    name: str,
+    signature: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    autograd: Callable[..., Any] = torch.library.fallthrough_kernel,
+) -> Any:
+    """Define an operator, and return it. By default it is not differentiable."""
+    # Inductor may otherwise hand over tensors in a layout of its own choosing.
+    library.define(name + signature, tags=(torch.Tag.needs_exact_strides,))
+    library.impl(name, torch.no_grad()(kernel), "CompositeExplicitAutograd")
+    library.impl(name, autograd, "Autograd")
+    torch.library.register_fake(f"softtarget_ext::{name}", fake, lib=library)
+    return getattr(torch.ops.softtarget_ext, name).default
+
+
+def needs_dispatcher(tensor: Tensor) -> bool:
+    """Whether anything has to see the operator. If not, the dispatcher is only a cost."""
+    return _compat.is_intercepted() or type(tensor) is not Tensor or tensor.is_meta
+
+
+def by_name(options: Options) -> dict[str, Any]:
+    return dict(zip(Options._fields, options, strict=True))

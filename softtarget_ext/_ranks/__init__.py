@@ -1,0 +1,1 @@
+"""Sharing one table between the ranks of a distributed job."""

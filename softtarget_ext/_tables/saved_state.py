@@ -1,0 +1,99 @@
+"""Checks of a saved table. Each raises ``ValueError`` with the reason for refusing it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from .._operands import NO_LABEL
+from .._options import INT32_MAX
+
+# Whole tables are read in chunks of about this many elements, so that temporaries stay small.
+CHUNK_ELEMENTS = 2**22
+_FORMATS = {
+    1: "a dense table's: build the criterion without draws",
+    2: "a sampled table's: build the criterion with the draws that it was saved with",
+}
+
+
+def check_scalars(saved: Mapping[str, Any], keys: list[str], scalars: dict[str, int]) -> None:
+    """The state has a tensor for each key, and each scalar has the given value."""
+    version = saved.get("_format_version")
+    if _is_number(version) and (found := int(version.item())) != scalars["_format_version"]:
+        meaning = _FORMATS.get(found, "newer than this release: upgrade softtarget_ext")
+        raise ValueError(f"it has format version {found}, which is {meaning}")
+    if absent := [key for key in (*keys, *scalars) if not isinstance(saved.get(key), Tensor)]:
+        raise ValueError(f"the state has no tensor for {', '.join(absent)}")
+    for key, own in scalars.items():
+        if not _is_number(saved[key]):
+            raise ValueError(f"{key} must hold one finite number, got {saved[key]}")
+        _check_same(key.removeprefix("_"), int(saved[key].item()), own)
+
+
+def check_shapes(saved: Mapping[str, Tensor], keys: list[str], samples: int, width: int) -> None:
+    """The first key's tensor has a row for each sample, and the others an element."""
+    first, *others = keys
+    shape = saved[first].shape
+    for key in others:
+        if len(shape) != 2 or saved[key].shape != shape[:1]:
+            raise ValueError(
+                f"{first} {list(shape)} and {key} {list(saved[key].shape)} do not form a table"
+            )
+    _check_same("num_samples", shape[0], samples)
+    _check_same("num_classes" if first == "ema" else "draws", shape[1], width)
+
+
+def check_saved_tensor(key: str, tensor: Tensor, classes: int) -> None:
+    """The tensor holds values that a run could have written."""
+    if key == "ema" and not tensor.is_floating_point():
+        raise ValueError(f"ema must hold floating-point averages, got {tensor.dtype}")
+    if tensor.is_complex() or tensor.dtype is torch.bool:
+        raise ValueError(f"{key} must hold integers, got {tensor.dtype}")
+    if key == "ema":
+        _check_values(key, tensor, lambda rows: rows.float().isfinite(), "finite")
+        return
+    if key != "visits" and tensor.is_floating_point():
+        raise ValueError(f"{key} must hold integers, got {tensor.dtype}")
+    least = NO_LABEL if key == "_labels" else 0
+    most = INT32_MAX if key == "visits" else classes - 1
+
+    def is_valid(rows: Tensor) -> Tensor:
+        whole = rows.long()  # a checkpoint that was cast as a whole has floating-point visits
+        return (whole == rows) & (whole >= least) & (whole <= most)
+
+    _check_values(key, tensor, is_valid, f"integers from {least} to {most}")
+
+
+def first_invalid(tensor: Tensor, is_valid: Callable[[Tensor], Tensor]) -> list[int] | None:
+    """The position of the first element that is not valid, found a few rows at a time."""
+    if tensor.is_meta:
+        return None
+    size = max(1, CHUNK_ELEMENTS // max(1, tensor[:1].numel()))
+    for start in range(0, len(tensor), size):
+        valid = is_valid(tensor[start : start + size].detach())
+        if not valid.all():
+            row, *column = (~valid).nonzero()[0].tolist()
+            return [start + row, *column]
+    return None
+
+
+def _check_values(
+    key: str, tensor: Tensor, is_valid: Callable[[Tensor], Tensor], rule: str
+) -> None:
+    if at := first_invalid(tensor, is_valid):
+        value = tensor[tuple(at)].item()
+        raise ValueError(f"row {at[0]} of {key} holds {value}, but its values must be {rule}")
+
+
+def _check_same(name: str, saved: int, own: int) -> None:
+    if saved != own:
+        raise ValueError(
+            f"it was saved with {name}={saved} and this criterion has {name}={own}; build the "
+            f"criterion with {name}={saved}, or leave its keys out to start a new table"
+        )
+
+
+def _is_number(value: Any) -> TypeGuard[Tensor]:
+    is_scalar = isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta
+    return is_scalar and bool(value.isfinite())
