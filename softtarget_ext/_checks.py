@@ -13,6 +13,7 @@ from ._operands import (
     Rule,
     SampledTensors,
     TableTensors,
+    Updates,
     arithmetic_dtype,
 )
 
@@ -71,11 +72,10 @@ def check_operands(batch: Batch, table: TableTensors, rule: Rule) -> None:
     if isinstance(table, DenseTensors):
         num_samples = _check_ema(table.ema, classes, device)
     else:
-        num_samples = _check_drawn(table.drawn, classes, device)
-    _check_tensor("visits", table.visits, torch.int32, (num_samples,), device)
-    if table.labels is not None or table.label_changes is not None:
-        _check_tensor("labels", table.labels, torch.int32, (num_samples,), device)
-        _check_tensor("label_changes", table.label_changes, torch.int64, (4,), device)
+        num_samples = _check_drawn(table.drawn, device)
+        if classes == 0:
+            raise ValueError("input has 0 classes, and must have at least 1")
+    _check_counts(table, num_samples, device)
     _check_tensor("index", samples, torch.int64, (rows,), device)
     _check_tensor("rates", rule.rates, torch.float32, (2,), device)
     if target is not None and target.is_floating_point():
@@ -84,6 +84,24 @@ def check_operands(batch: Batch, table: TableTensors, rule: Rule) -> None:
         _check_tensor("target", target, torch.int64, (rows,), device)
     if rule.weight is not None:
         _check_tensor("weight", rule.weight, arithmetic_dtype(logits), (classes,), device)
+
+
+def check_updates(samples: Tensor, updates: Updates, table: SampledTensors) -> None:
+    """The same for a commit."""
+    device, rows = samples.device, samples.numel()
+    _check_counts(table, _check_drawn(table.drawn, device), device)
+    _check_tensor("index", samples, torch.int64, (rows,), device)
+    _check_tensor("new_drawn", updates.drawn, torch.int32, (rows, table.drawn.shape[1]), device)
+    _check_tensor("new_visits", updates.visits, torch.int32, (rows,), device)
+    if updates.labels is not None:
+        _check_tensor("new_labels", updates.labels, torch.int32, (rows,), device)
+
+
+def _check_counts(table: TableTensors, num_samples: int, device: torch.device) -> None:
+    _check_tensor("visits", table.visits, torch.int32, (num_samples,), device)
+    if table.labels is not None or table.label_changes is not None:
+        _check_tensor("labels", table.labels, torch.int32, (num_samples,), device)
+        _check_tensor("label_changes", table.label_changes, torch.int64, (4,), device)
 
 
 def _check_ema(ema: Tensor, classes: int, device: torch.device) -> int:
@@ -97,15 +115,13 @@ def _check_ema(ema: Tensor, classes: int, device: torch.device) -> int:
     return shape[0]
 
 
-def _check_drawn(drawn: Tensor, classes: int, device: torch.device) -> int:
+def _check_drawn(drawn: Tensor, device: torch.device) -> int:
     shape = drawn.shape
     if len(shape) != 2 or 0 in shape or shape[1] > MAX_DRAWS:
         raise ValueError(
             f"drawn must have shape [num_samples, draws] with 1 to {MAX_DRAWS} draws, "
             f"got {list(shape)}"
         )
-    if classes == 0:
-        raise ValueError("input has 0 classes, and must have at least 1")
     _check_tensor("drawn", drawn, torch.int32, shape, device)
     return shape[0]
 

@@ -1,6 +1,7 @@
 """The module that takes the place of ``nn.CrossEntropyLoss``."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .. import _compat
-from .._checks import check_is_tensor, check_samples
+from .._checks import check_class_count, check_is_tensor, check_samples
 from .._data.refresh import observe_loader
 from .._data.tracking import TrackedLoader, Tracker
 from .._operands import Batch, Rule, TableTensors
@@ -24,6 +25,8 @@ from .._ops.cross_entropy import (
     update_table,
 )
 from .._ops.inputs import Index, row_shape, to_batch, to_samples
+from .._ops.linear import fused_linear_loss, plain_linear_loss
+from .._ops.linear.inputs import Head, HeadBatch, to_head, to_labels, to_row_samples, whole_logits
 from .._options import make_options, with_option
 from .._ranks.peers import Peers
 from .._tables import make_table
@@ -208,14 +211,66 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         def compute(batch: Batch, table: TableTensors, rule: Rule) -> Tensor:
             return fused_loss(batch, table, rule, records, result_dtype(input, target))
 
-        if records and self._peers.share(self._options):
-            loss = self._peers.record(
-                self._table, self._rates.values, input.device, prepare, compute
+        rows = input.numel() // self.num_classes
+        return shaped_as_rows(self._train(input, rows, index, records, prepare, compute), input)
+
+    def linear(
+        self,
+        input: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        index: Index | None = None,
+        *,
+        linear_bias: Tensor | None = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        record: bool = True,
+    ) -> Tensor:
+        """The loss of a linear head's logits. With a sampled table they never exist whole.
+
+        It equals a call on ``z = logit_scale * F.linear(input, linear_weight, linear_bias)``, or
+        with a soft cap on ``softcap * tanh(z / softcap)``.
+
+        Args:
+            input: Hidden states, ``[..., hidden]``.
+            linear_weight, linear_bias: ``[num_classes, hidden]`` and ``[num_classes]``.
+            target, index: Integer labels and sample numbers, each ``[...]``.
+            record: As for a call of the loss.
+        """
+        check_is_tensor("input", input)
+        self._tracker.note_call()
+        shape, options = input.shape[:-1], self._options
+        rows = math.prod(shape)
+
+        def head_and_labels() -> tuple[Head, Tensor]:
+            head = to_head(input, linear_weight, linear_bias, logit_scale, softcap)
+            check_class_count(linear_weight.shape[0], self.num_classes)
+            return head, to_labels(target, input)
+
+        if not (self.training and torch.is_grad_enabled()) or input.is_meta:
+            loss = plain_linear_loss(*head_and_labels(), self.weight, options)
+            loss = self._after_evaluation(loss, rows, index)
+            return loss.view(shape) if options.reduction == "none" else loss
+        records = bool(record) and options.online
+
+        def prepare() -> tuple[Any, TableTensors, Rule]:
+            head, labels = head_and_labels()
+            given = self._tracker.claim(tuple(shape), records) if index is None else index
+            samples = to_row_samples(given, input)
+            if self.draws is None:
+                logits = whole_logits(head, labels, options.ignore_index)
+                return self._prepare(logits, labels, samples, records)
+            return HeadBatch(head, labels, samples), *self._operands_for(
+                input, self.num_classes, records
             )
-        else:
-            loss = compute(*prepare())
-        self._after_training(input.numel() // self.num_classes, records and index is None)
-        return shaped_as_rows(loss, input)
+
+        def compute(batch: Any, table: Any, rule: Rule) -> Tensor:
+            if self.draws is None:
+                return fused_loss(batch, table, rule, records, result_dtype(batch.logits, target))
+            return fused_linear_loss(batch, table, rule, records)
+
+        loss = self._train(input, rows, index, records, prepare, compute)
+        return loss.view(shape) if options.reduction == "none" else loss
 
     def observe(self, input: Tensor, index: Index) -> None:
         """Fold the predictions for these samples into their averages, in any mode, with no loss.
@@ -394,15 +449,30 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         batch = to_batch(input, target, index)
         return batch, *self._operands_for(input, batch.logits.shape[1], record)
 
-    def _after_training(self, rows: int, recorded_tracked_batch: bool) -> None:
-        if recorded_tracked_batch:
+    def _train(
+        self,
+        input: Tensor,
+        rows: int,
+        index: Index | None,
+        records: bool,
+        prepare: Callable[[], tuple[Any, TableTensors, Rule]],
+        compute: Callable[[Any, Any, Rule], Tensor],
+    ) -> Tensor:
+        """``compute(*prepare())``, together with the other ranks if they share the table."""
+        if records and self._peers.share(self._options):
+            loss = self._peers.record(
+                self._table, self._rates.values, input.device, prepare, compute
+            )
+        else:
+            loss = compute(*prepare())
+        if records and index is None:
             self._tracker.note_recorded()
-        if torch.compiler.is_compiling():
-            return
-        self._idle.note_training()
-        if not (self._options.online or _compat.is_intercepted()):
-            self._idle.note_offline(rows * self._peers.count(self._options), self._table)
-        self._label_monitor.poll(self._table.tensors.label_changes)
+        if not torch.compiler.is_compiling():
+            self._idle.note_training()
+            if not (self._options.online or _compat.is_intercepted()):
+                self._idle.note_offline(rows * self._peers.count(self._options), self._table)
+            self._label_monitor.poll(self._table.tensors.label_changes)
+        return loss
 
     def _after_evaluation(self, loss: Tensor, rows: int, index: Index | None) -> Tensor:
         if self.training:

@@ -56,11 +56,18 @@ def _visit(
             backend.dense_pass(batch, table, rule, record, outputs)
         else:
             updates = allocate_updates(table, batch.samples.shape[0]) if record else None
-            backend.sampled_pass(batch, table, rule, batch.samples, updates, outputs)
+            backend.sampled_pass(
+                batch, table, rule, seeds_of(table, batch.samples), updates, outputs
+            )
             if updates is not None:
                 backend.commit(batch.samples, updates, table)
     if record:
         mark_written(table)
+
+
+def seeds_of(table: SampledTensors, samples: Tensor) -> Tensor:
+    """The sample numbers that the draws of these rows of ``table`` are hashed from."""
+    return samples
 
 
 def mark_written(table: TableTensors) -> None:

@@ -1,0 +1,161 @@
+"""The head, the loss and their gradients, a chunk of rows at a time.
+
+A chunk's logits go into one buffer, the fused pass writes their gradient over them, and two more
+matrix products take that gradient to the input and the weight.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._backends import select_backend
+from ..._checks import check_in_memory, check_operands
+from ..._operands import Batch, Outputs, Rule, SampledTensors, Updates, gradient_dtype
+from ..inputs import is_capturing
+from .inputs import Head
+
+# Enough rows that the products are bound by arithmetic, and not by reading the weight.
+CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 512, 2048
+
+
+class HeadOutputs(NamedTuple):
+    """A gradient that was not asked for is empty. The others are in the type of the arithmetic."""
+
+    loss: Tensor  # [rows] or a scalar
+    scale: Tensor  # a scalar: the loss's derivative by a row's loss, which the gradients leave out
+    drawn: Tensor  # as in Updates
+    visits: Tensor
+    input_gradient: Tensor
+    weight_gradient: Tensor
+    bias_gradient: Tensor
+
+
+def allocate(
+    head: Head, table: SampledTensors, reduction: str, needs: Sequence[bool]
+) -> HeadOutputs:
+    dtype = torch.promote_types(head.dtype, torch.float32)
+    shapes = (head.input.shape, head.weight.shape, head.weight.shape[:1])
+    input, weight, bias = (
+        head.input.new_empty(shape if is_needed else (0,), dtype=dtype)
+        for shape, is_needed in zip(shapes, needs, strict=True)
+    )
+    loss = input.new_empty(head.input.shape[:1] if reduction == "none" else ())
+    drawn, visits = torch.zeros_like(table.drawn), torch.zeros_like(table.visits)
+    return HeadOutputs(
+        loss, input.new_empty(()), drawn, visits, input.zero_(), weight, bias.zero_()
+    )
+
+
+def run_chunks(
+    head: Head,
+    labels: Tensor,
+    seeds: Tensor,
+    table: SampledTensors,
+    rule: Rule,
+    record: bool,
+    upstream: Tensor | None,
+    needs: Sequence[bool],
+) -> HeadOutputs:
+    """``table`` has a row for each row of the batch. ``upstream`` scales each row's gradient."""
+    options = rule.options
+    outputs = allocate(head, table, options.reduction, needs)
+    counted = labels != options.ignore_index
+    # Finding the counted rows waits for the device, which a CUDA graph cannot do.
+    drops_rows = not is_capturing(labels.device)
+    kept = (
+        counted.nonzero()[:, 0] if drops_rows else torch.arange(len(labels), device=labels.device)
+    )
+    limit = CPU_CHUNK_ROWS if labels.is_cpu else GPU_CHUNK_ROWS
+    chunks = kept.tensor_split(-(-len(kept) // limit)) if len(kept) else ()
+
+    weight = head.weight.to(head.dtype)
+    bias = None if head.bias is None else head.bias.to(head.dtype)
+    buffer = weight.new_empty(len(chunks[0]) if chunks else 0, len(weight))
+    losses, confidences = outputs.scale.new_zeros(2, len(labels))
+    row_rule = rule._replace(options=options._replace(reduction="none"))
+    backend = select_backend(options.backend, buffer)
+    for number, rows in enumerate(chunks):
+        input = head.input.index_select(0, rows).to(head.dtype)
+        if not drops_rows:
+            input.masked_fill_(~counted[rows, None], 0)
+        logits, tanh = _logits(head, input, weight, bias, buffer[: len(rows)])
+
+        batch = Batch(logits, labels[rows], rows)
+        check_operands(batch, table, row_rule)
+        check_in_memory(*table, rule.rates, rule.weight)
+        chunk = _outputs_over(logits, losses)
+        updates = Updates(table.drawn[rows], table.visits[rows], None) if record else None
+        backend.sampled_pass(batch, table, row_rule, seeds[rows], updates, chunk)
+        losses[rows], confidences[rows] = chunk.loss, chunk.factors[0]
+        if updates is not None:
+            outputs.drawn[rows], outputs.visits[rows] = updates.drawn, updates.visits
+        if not any(needs):
+            continue
+
+        scales = torch.ones_like(chunk.loss) if upstream is None else upstream[rows].to(losses)
+        backend.backward(chunk.gradient, chunk.factors, scales, logits)
+        gradient = logits
+        if tanh is not None:
+            torch.ops.aten.tanh_backward.grad_input(gradient, tanh, grad_input=gradient)
+        needs_input, needs_weight, needs_bias = needs
+        if needs_input:
+            outputs.input_gradient[rows] = (gradient @ weight).to(losses) * head.logit_scale
+        if needs_weight:
+            _accumulate(outputs.weight_gradient, gradient.T, input, head.logit_scale, number == 0)
+        if needs_bias:
+            outputs.bias_gradient.add_(gradient.sum(0, dtype=losses.dtype), alpha=head.logit_scale)
+
+    if not chunks:
+        outputs.weight_gradient.zero_()
+    _reduce(outputs, losses, confidences, labels.where(counted, 0), counted, rule)
+    return outputs
+
+
+def _logits(
+    head: Head, input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """A chunk's logits, and with a soft cap the tanh that its derivative needs."""
+    if bias is None:
+        torch.mm(input, weight.T, out=out)
+    else:
+        torch.addmm(bias, input, weight.T, out=out)
+    if head.logit_scale != 1:
+        out.mul_(head.logit_scale)
+    if head.softcap is None:
+        return out, None
+    tanh = out.div_(head.softcap).tanh_()
+    return tanh * head.softcap, tanh
+
+
+def _outputs_over(logits: Tensor, like: Tensor) -> Outputs:
+    dtype = gradient_dtype(logits)
+    gradient = logits if dtype is logits.dtype else torch.empty_like(logits, dtype=dtype)
+    return Outputs(like.new_empty(len(logits)), gradient, like.new_empty(2, len(logits)))
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, scale: float, is_first: bool) -> None:
+    """``total += scale * left @ right``, with no rounding to a 16-bit type."""
+    beta = 0 if is_first else 1  # 0 ignores what the memory holds, and saves zeroing it
+    if total.is_cuda and left.dtype is not total.dtype:
+        torch.addmm(total, left, right, total.dtype, beta=beta, alpha=scale, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=scale)
+
+
+def _reduce(
+    outputs: HeadOutputs,
+    losses: Tensor,
+    confidences: Tensor,
+    labels: Tensor,
+    counted: Tensor,
+    rule: Rule,
+) -> None:
+    reduction = rule.options.reduction
+    outputs.loss.copy_(losses if reduction == "none" else losses.sum())
+    outputs.scale.fill_(1)
+    if reduction == "mean":
+        divisor = (confidences if rule.weight is None else confidences * rule.weight[labels]).sum()
+        outputs.loss.div_(divisor)
+        outputs.scale.copy_(divisor.reciprocal().where(counted.any(), 0))

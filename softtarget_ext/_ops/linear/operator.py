@@ -1,0 +1,121 @@
+"""The fused head as a differentiable operator that changes none of its operands.
+
+Under ``mean`` and ``sum`` the forward pass makes every gradient, and backward multiplies each by
+one number. That cannot serve ``reduction="none"``, whose rows have factors of their own, or
+float16, whose gradient must be scaled before it is rounded. There backward runs the chunks again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _compat
+from ..._operands import Rule, SampledTensors
+from ..autograd import refuse_spent_graph
+from ..library import OPTIONS_SCHEMA, checked_options, define
+from .chunks import HeadOutputs, allocate, run_chunks
+from .inputs import Head
+
+_SIGNATURE = (
+    "(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor labels, Tensor seeds, "
+    "Tensor drawn, Tensor visits, Tensor rates, Tensor? weight, Tensor? upstream, *, "
+    "float logit_scale, float? softcap, ScalarType dtype, bool record, bool[] needs, "
+    f"{OPTIONS_SCHEMA}) -> ({', '.join(['Tensor'] * len(HeadOutputs._fields))})"
+)
+
+
+def _kernel(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    labels: Tensor,
+    seeds: Tensor,
+    drawn: Tensor,
+    visits: Tensor,
+    rates: Tensor,
+    weight: Tensor | None,
+    upstream: Tensor | None,
+    *,
+    logit_scale: float,
+    softcap: float | None,
+    dtype: torch.dtype,
+    record: bool,
+    needs: Sequence[bool],
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    head = Head(input, linear_weight, linear_bias, logit_scale, softcap, dtype)
+    table = SampledTensors(drawn, visits)
+    if input.is_meta or isinstance(input, _compat.FakeTensor):
+        return tuple(allocate(head, table, options["reduction"], needs))
+    rule = Rule(rates, weight, checked_options(**options))
+    with torch.autocast(input.device.type, enabled=False):  # `dtype` has taken it into account
+        return tuple(run_chunks(head, labels, seeds.long(), table, rule, record, upstream, needs))
+
+
+class _HeadFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, keywords: dict[str, Any], *tensors: Any) -> tuple[Tensor, ...]:
+        ctx.needs = [tensor is not None and tensor.requires_grad for tensor in _head_of(*tensors)]
+        ctx.dtypes = [getattr(tensor, "dtype", None) for tensor in _head_of(*tensors)]
+        ctx.keywords, ctx.inputs, ctx.is_spent = keywords, len(tensors), False
+        ctx.recomputes = keywords["reduction"] == "none" or keywords["dtype"] is torch.float16
+        if not ctx.recomputes:
+            needs = [a or b for a, b in zip(ctx.needs, keywords["needs"], strict=True)]
+            keywords = keywords | {"needs": needs}
+        outputs = _below_autograd(*tensors, **keywords)
+        _, *constants = outputs
+        ctx.mark_non_differentiable(*constants)
+        ctx.set_materialize_grads(False)  # or backward would be handed a weight's worth of zeros
+        ctx.save_for_backward(outputs.scale, *(tensors if ctx.recomputes else _gradients(outputs)))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        scale, *saved = ctx.saved_tensors
+        refuse_spent_graph(ctx)
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "linear() does not support double backward (create_graph=True): compute the "
+                "logits and call the criterion on them"
+            )
+        if upstream is None:
+            return (None,) * (1 + ctx.inputs)
+        factor = upstream * scale
+        if ctx.recomputes:
+            *operands, _no_upstream = saved
+            factors = factor.expand(len(operands[0]))
+            keywords = ctx.keywords | {"needs": ctx.needs}
+            gradients = _gradients(_below_autograd(*operands, factors, **keywords))
+        else:
+            # A second buffer of the weight's size would undo much of the saving.
+            ctx.is_spent = not (_compat.is_intercepted() or _compat.is_graph_retained())
+            gradients = [each.mul_(factor) if ctx.is_spent else each * factor for each in saved]
+        results = [
+            gradient.to(dtype) if is_needed else None
+            for gradient, dtype, is_needed in zip(gradients, ctx.dtypes, ctx.needs, strict=True)
+        ]
+        return None, *results, *[None] * (ctx.inputs - len(results))
+
+
+def _head_of(input: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> list[Tensor | None]:
+    return [input, weight, bias]
+
+
+def _gradients(outputs: HeadOutputs) -> list[Tensor]:
+    return [outputs.input_gradient, outputs.weight_gradient, outputs.bias_gradient]
+
+
+def _below_autograd(*tensors: Any, **keywords: Any) -> HeadOutputs:
+    with _compat.below_autograd():
+        return HeadOutputs(*linear_pass(*tensors, **keywords))
+
+
+def _with_autograd(*tensors: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return tuple(_below_autograd(*tensors, **keywords))
+    return _HeadFunction.apply(keywords, *tensors)
+
+
+linear_pass = define("linear_pass", _SIGNATURE, _kernel, _kernel, _with_autograd)
