@@ -50,7 +50,8 @@ def to_samples(index: Index, device: torch.device, name: str = "index") -> Tenso
 def _is_ready(input: Tensor, target: Tensor, index: Tensor) -> bool:
     """The usual case, recognised quickly: at small batches Python's time is most of the step's."""
     return (
-        input.dim() == 2
+        not torch.compiler.is_compiling()  # the compiler cannot trace is_neg
+        and input.dim() == 2
         and target.dtype is index.dtype is torch.int64
         and target.shape == index.shape == (input.shape[0],)
         and target.device == index.device == input.device

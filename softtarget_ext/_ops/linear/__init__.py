@@ -66,7 +66,7 @@ def _pass(
             softcap=head.softcap,
             dtype=head.dtype,
             record=record,
-            needs=[False, False, False],  # autograd asks for what it needs
+            needs=[0, 0, 0],  # autograd asks for what it needs
             **by_name(rule.options),
         )
     )

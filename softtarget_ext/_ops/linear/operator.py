@@ -18,10 +18,11 @@ from ..library import OPTIONS_SCHEMA, checked_options, define
 from .chunks import HeadOutputs, allocate, run_chunks
 from .inputs import Head
 
+# `needs` says which of the three gradients to make. jit.trace cannot record a list of bool.
 _SIGNATURE = (
     "(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor labels, Tensor seeds, "
     "Tensor drawn, Tensor visits, Tensor rates, Tensor? weight, Tensor? upstream, *, "
-    "float logit_scale, float? softcap, ScalarType dtype, bool record, bool[] needs, "
+    "float logit_scale, float? softcap, ScalarType dtype, bool record, int[] needs, "
     f"{OPTIONS_SCHEMA}) -> ({', '.join(['Tensor'] * len(HeadOutputs._fields))})"
 )
 
@@ -42,7 +43,7 @@ def _kernel(
     softcap: float | None,
     dtype: torch.dtype,
     record: bool,
-    needs: Sequence[bool],
+    needs: Sequence[int],
     **options: Any,
 ) -> tuple[Tensor, ...]:
     head = Head(input, linear_weight, linear_bias, logit_scale, softcap, dtype)
