@@ -26,8 +26,8 @@ class AttachGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        logits, gradient, factors = ctx.saved_tensors
         refuse_spent_graph(ctx)
+        logits, gradient, factors = ctx.saved_tensors
         check_not_freed("the gradient of the loss", upstream)
         if torch.is_grad_enabled():  # create_graph
             gradient = gradient + _softmax_curvature(logits, factors)
@@ -45,9 +45,9 @@ def refuse_spent_graph(ctx: Any) -> None:
     """After an interrupted backward pass, autograd may not have freed the saved tensors."""
     if ctx.is_spent:
         raise RuntimeError(
-            "trying to backward through the SoftTarget loss a second time, after its saved "
-            "gradient was scaled in place. Compute the loss again with record=False, or pass "
-            "retain_graph=True to the first backward pass"
+            "Trying to backward through the graph a second time: the first backward pass has "
+            "consumed the SoftTarget loss's saved gradient. Compute the loss again with "
+            "record=False, or pass retain_graph=True to the first backward pass"
         )
 
 

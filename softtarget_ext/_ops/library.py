@@ -37,7 +37,7 @@ def define(
     """Define an operator, and return it. By default it is not differentiable."""
     # Inductor may otherwise hand over tensors in a layout of its own choosing.
     library.define(name + signature, tags=(torch.Tag.needs_exact_strides,))
-    library.impl(name, torch.no_grad()(kernel), "CompositeExplicitAutograd")
+    library.impl(name, _compat.never_compiled(torch.no_grad()(kernel)), "CompositeExplicitAutograd")
     library.impl(name, autograd, "Autograd")
     torch.library.register_fake(f"softtarget_ext::{name}", fake, lib=library)
     return getattr(torch.ops.softtarget_ext, name).default
@@ -46,6 +46,14 @@ def define(
 def needs_dispatcher(tensor: Tensor) -> bool:
     """Whether anything has to see the operator. If not, the dispatcher is only a cost."""
     return _compat.is_intercepted() or type(tensor) is not Tensor or tensor.is_meta
+
+
+def refuse_jit_trace(call: str) -> None:
+    """The JIT drops an operator that has no outputs, whatever it writes."""
+    if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+        raise RuntimeError(
+            f"torch.jit.trace would drop what {call} writes to the table: use torch.export"
+        )
 
 
 def by_name(options: Options) -> dict[str, Any]:

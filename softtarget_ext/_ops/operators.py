@@ -13,7 +13,14 @@ from torch import Tensor
 from .._checks import check_operands
 from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableTensors
 from .._options import Options
-from .library import OPTIONS_SCHEMA, by_name, checked_options, define, table_schema
+from .library import (
+    OPTIONS_SCHEMA,
+    by_name,
+    checked_options,
+    define,
+    refuse_jit_trace,
+    table_schema,
+)
 from .visits import allocate_outputs, run_loss, run_update
 
 
@@ -27,6 +34,7 @@ def dispatch_loss(
 
 
 def dispatch_update(batch: Batch, table: TableTensors, rule: Rule) -> None:
+    refuse_jit_trace("observe()")
     _operators_for(table).update(*batch, rule.rates, rule.weight, *table, **by_name(rule.options))
 
 

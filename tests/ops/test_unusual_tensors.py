@@ -112,3 +112,66 @@ def test_hooks_may_hand_saved_tensors_back_in_another_form(pack):
         loss = criterion(*rows)
     loss.backward()
     torch.testing.assert_close(rows.logits.grad, gradient)
+
+
+def negated_lazily(tensor):
+    """The same values, stored with the opposite sign."""
+    return torch._neg_view(-tensor)
+
+
+@pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.parametrize("name", ["input", "target", "index", "weight"])
+def test_a_lazily_negated_operand_acts_as_its_values(name, probabilities):
+    criterion, rows = filled_criterion(), random_rows([4, 2], probabilities=probabilities)
+    twin = copy.deepcopy(criterion)
+    assert_identical(
+        call_function(criterion, rows, name, negated_lazily), call_function(twin, rows)
+    )
+    assert_same_table(criterion, twin)
+
+
+@pytest.mark.parametrize("name", ["ema", "visits"])
+def test_a_lazily_negated_table_is_refused(name):
+    with pytest.raises(TypeError, match="negated lazily"):
+        call_function(filled_criterion(), random_rows([4, 2]), name, negated_lazily)
+
+
+def view_into_freed(tensor, step):
+    """Its address is not null, since it starts some way into the storage."""
+    whole = tensor.new_zeros(4096 + step * tensor.numel())
+    view = whole[4096::step].view(tensor.shape)
+    whole.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+@pytest.mark.parametrize("name", ["input", *OPERANDS])
+def test_a_view_into_freed_storage_is_refused(name, step):
+    criterion = filled_criterion()
+    with (
+        table_unchanged(criterion),
+        pytest.raises((TypeError, ValueError), match=r"freed|contiguous"),
+    ):
+        call_function(criterion, random_rows([4, 2]), name, lambda t: view_into_freed(t, step))
+
+
+def test_freed_storage_is_refused_in_evaluation_in_observe_and_in_backward():
+    criterion, (logits, target, index) = filled_criterion(reduction="none"), random_rows([4, 2])
+    loss = criterion(logits.requires_grad_(), target, index)
+    for call in (
+        lambda: criterion.eval()(view_into_freed(logits, 1), target),
+        lambda: criterion.observe(view_into_freed(logits, 1), index),
+        lambda: loss.backward(view_into_freed(loss, 1)),
+    ):
+        with pytest.raises(TypeError, match="freed"):
+            call()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_loss_of_a_subclass_can_be_edited_in_place(reduction):
+    criterion, rows = filled_criterion(reduction=reduction), random_rows([4, 2])
+    _, expected = loss_and_gradient(copy.deepcopy(criterion), *rows)
+    loss = criterion(as_tagged(rows.logits.requires_grad_()), rows.target, rows.index)
+    loss /= 2
+    loss.sum().backward()
+    assert_identical(rows.logits.grad, expected / 2)

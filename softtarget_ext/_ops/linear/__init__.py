@@ -8,7 +8,7 @@ from ..._operands import Rule, SampledTensors
 from ..._options import Options
 from ..cross_entropy import refuse_function_transforms
 from ..inputs import to_weight
-from ..library import by_name
+from ..library import by_name, refuse_jit_trace
 from ..visits import lock_of, seeds_of
 from .chunks import HeadOutputs
 from .inputs import Head, HeadBatch
@@ -19,6 +19,7 @@ from .table_rows import commit_rows, gather_rows
 def fused_linear_loss(batch: HeadBatch, table: SampledTensors, rule: Rule, record: bool) -> Tensor:
     """Every chunk reads the table as it was before the call, and one commit follows them all."""
     if _compat.is_intercepted():
+        refuse_jit_trace("linear()")
         return _visit(batch, table, rule, record)
     with lock_of(table):
         return _visit(batch, table, rule, record)
@@ -66,7 +67,7 @@ def _pass(
             softcap=head.softcap,
             dtype=head.dtype,
             record=record,
-            needs=[0, 0, 0],  # autograd asks for what it needs
+            needs=[False, False, False],  # autograd asks for what it needs
             **by_name(rule.options),
         )
     )

@@ -33,7 +33,7 @@ class HeadOutputs(NamedTuple):
 
 
 def allocate(
-    head: Head, table: SampledTensors, reduction: str, needs: Sequence[int]
+    head: Head, table: SampledTensors, reduction: str, needs: Sequence[bool]
 ) -> HeadOutputs:
     dtype = torch.promote_types(head.dtype, torch.float32)
     shapes = (head.input.shape, head.weight.shape, head.weight.shape[:1])
@@ -56,7 +56,7 @@ def run_chunks(
     rule: Rule,
     record: bool,
     upstream: Tensor | None,
-    needs: Sequence[int],
+    needs: Sequence[bool],
 ) -> HeadOutputs:
     """``table`` has a row for each row of the batch. ``upstream`` scales each row's gradient."""
     options = rule.options

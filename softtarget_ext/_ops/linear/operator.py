@@ -18,11 +18,11 @@ from ..library import OPTIONS_SCHEMA, checked_options, define
 from .chunks import HeadOutputs, allocate, run_chunks
 from .inputs import Head
 
-# `needs` says which of the three gradients to make. jit.trace cannot record a list of bool.
+# `needs` says which of the three gradients to make.
 _SIGNATURE = (
     "(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor labels, Tensor seeds, "
     "Tensor drawn, Tensor visits, Tensor rates, Tensor? weight, Tensor? upstream, *, "
-    "float logit_scale, float? softcap, ScalarType dtype, bool record, int[] needs, "
+    "float logit_scale, float? softcap, ScalarType dtype, bool record, bool[] needs, "
     f"{OPTIONS_SCHEMA}) -> ({', '.join(['Tensor'] * len(HeadOutputs._fields))})"
 )
 
@@ -43,7 +43,7 @@ def _kernel(
     softcap: float | None,
     dtype: torch.dtype,
     record: bool,
-    needs: Sequence[int],
+    needs: Sequence[bool],
     **options: Any,
 ) -> tuple[Tensor, ...]:
     head = Head(input, linear_weight, linear_bias, logit_scale, softcap, dtype)
@@ -74,8 +74,8 @@ class _HeadFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        scale, *saved = ctx.saved_tensors
         refuse_spent_graph(ctx)
+        scale, *saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "linear() does not support double backward (create_graph=True): compute the "
@@ -88,7 +88,7 @@ class _HeadFunction(torch.autograd.Function):
             *operands, _no_upstream = saved
             factors = factor.expand(len(operands[0]))
             keywords = ctx.keywords | {"needs": ctx.needs}
-            gradients = _gradients(_below_autograd(*operands, factors, **keywords))
+            gradients = _gradients(HeadOutputs(*linear_pass(*operands, factors, **keywords)))
         else:
             # A second buffer of the weight's size would undo much of the saving.
             ctx.is_spent = not (_compat.is_intercepted() or _compat.is_graph_retained())
