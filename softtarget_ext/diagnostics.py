@@ -1,6 +1,6 @@
 """Looks into the table: which classes a model confuses, and which labels it doubts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,8 @@ def find_label_issues(
     """Rank the samples by how little their averaged predictions agree with their labels.
 
     Samples that have no average yet, or whose label is ``criterion.ignore_index``, are left out.
-    The ranking is best before the model has memorised its labels.
+    The ranking is best before the model has memorised its labels. A sampled table's scores are
+    multiples of ``1 / draws``, and ties stay in the order of their samples.
 
     Args:
         criterion: The loss that the model was trained with.
@@ -52,33 +53,32 @@ def find_label_issues(
     labels = _checked_labels(labels, criterion)
     is_ranked = (criterion.visits > criterion.burn_in) & (labels != criterion.ignore_index)
     index = is_ranked.nonzero()[:, 0]
-    score, order = criterion.ema[index, labels[index]].sort(stable=True)
-    index = index[order]
-    return LabelIssues(index, labels[index], criterion.ema.argmax(1)[index], score)
+    labels = labels[index]
+    score, suggested = labels.new_empty(len(index), dtype=torch.float32), torch.empty_like(labels)
+    size = _chunk_rows(criterion.num_classes)
+    for start in range(0, len(index), size):
+        chunk = slice(start, start + size)
+        averages = criterion.averages(index[chunk])
+        score[chunk] = averages.gather(1, labels[chunk, None])[:, 0]
+        suggested[chunk] = averages.argmax(1)
+    score, order = score.sort(stable=True)
+    return LabelIssues(index[order], labels[order], suggested[order], score)
 
 
 @torch.no_grad()
-def colabel_covariance(probabilities: Tensor) -> Tensor:
+def colabel_covariance(probabilities: Tensor | SoftTargetLoss) -> Tensor:
     """How alike each pair of classes looks to a model: the paper's equations 6 to 8.
 
     Args:
-        probabilities: ``[samples, classes]``, such as ``criterion.ema`` or the softmax of a
-            model's logits. It is read in chunks and never copied whole. Rows of zeros, which
-            the table holds for samples that have no average, are left out.
+        probabilities: A criterion with either kind of table, or ``[samples, classes]``, such as
+            the softmax of a model's logits. It is read in chunks and never copied whole. Rows of
+            zeros, as of samples that have no average, are left out.
 
     Returns:
         The covariances between classes, float32 ``[classes, classes]``. Entries off the diagonal
         are scaled to span [0, 1], or are 0 if all are equal. The diagonal is 0.
     """
-    check_is_tensor("probabilities", probabilities)
-    if not probabilities.is_floating_point():
-        raise TypeError(f"probabilities must be floating-point, got {probabilities.dtype}")
-    if probabilities.dim() != 2 or probabilities.shape[1] < 2:
-        raise ValueError(
-            "probabilities must have shape [samples, classes] with at least 2 classes, "
-            f"got {list(probabilities.shape)}"
-        )
-    scatter = _scatter_matrix(probabilities)  # the division by N - 1 cancels in the scaling
+    scatter = _scatter_matrix(*_in_chunks(probabilities))  # dividing by N - 1 would cancel
     noise = 1e-12 * scatter.diagonal().max()
     lowest = scatter.fill_diagonal_(torch.inf).min()
     span = scatter.fill_diagonal_(-torch.inf).max() - lowest
@@ -119,12 +119,36 @@ def plot_colabel_covariance(
     return axes
 
 
-def _scatter_matrix(probabilities: Tensor) -> Tensor:
+def _chunk_rows(classes: int) -> int:
+    return max(1, _CHUNK_ELEMENTS // classes)
+
+
+def _in_chunks(source: Tensor | SoftTargetLoss) -> tuple[Iterable[Tensor], int, torch.device]:
+    """The rows a few at a time, with their class count and device."""
+    if isinstance(source, SoftTargetLoss):
+        shape, device = [source.num_samples, source.num_classes], source.visits.device
+    else:
+        check_is_tensor("probabilities", source)
+        if not source.is_floating_point():
+            raise TypeError(f"probabilities must be floating-point, got {source.dtype}")
+        shape, device = list(source.shape), source.device
+    if len(shape) != 2 or shape[1] < 2:
+        raise ValueError(
+            f"probabilities must have shape [samples, classes] with at least 2 classes, got {shape}"
+        )
+    samples, classes = shape
+    size = _chunk_rows(classes)
+    if isinstance(source, Tensor):
+        return source.split(size), classes, device
+    ranges = (torch.arange(at, min(at + size, samples)) for at in range(0, samples, size))
+    return map(source.averages, ranges), classes, device
+
+
+def _scatter_matrix(chunks: Iterable[Tensor], classes: int, device: torch.device) -> Tensor:
     """The summed products of deviations from the mean, over the rows that are not zero."""
-    classes = probabilities.shape[1]
-    products = probabilities.new_zeros((classes, classes), dtype=torch.float64)
+    products = torch.zeros(classes, classes, dtype=torch.float64, device=device)
     sums, count, origin = products.new_zeros(classes), 0, None
-    for chunk in probabilities.split(max(1, _CHUNK_ELEMENTS // classes)):
+    for chunk in chunks:
         is_probability = (chunk >= 0) & (chunk <= 1.01)  # an average may round past 1
         if not is_probability.all():
             raise ValueError(
@@ -157,7 +181,7 @@ def _checked_labels(
         if array.dtype.kind not in "iu":
             raise TypeError(f"labels must hold class numbers as integers, got {labels!r:.80}")
         labels = torch.from_numpy(array)
-    checked = to_int64("labels", labels, criterion.ema.device)
+    checked = to_int64("labels", labels, criterion.visits.device)
     if checked.shape != (criterion.num_samples,):
         raise ValueError(
             "labels must have one class for each sample of the training set, that is shape "

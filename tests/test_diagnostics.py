@@ -181,3 +181,26 @@ def test_diagnostics_of_a_table_on_the_gpu():
     criterion = criterion_with_averages().cuda()
     assert find_label_issues(criterion, [0, 1, 2, 1, 1]).index.tolist() == [1, 4, 3, 0]
     torch.testing.assert_close(colabel_covariance(criterion.ema).cpu(), equations_6_to_8(AVERAGES))
+
+
+def test_a_sampled_table_is_read_as_the_dense_table_of_its_draws(monkeypatch):
+    monkeypatch.setattr(diagnostics, "_CHUNK_ELEMENTS", 7)
+    dense, sampled = criterion_with_averages(), SoftTargetLoss(5, 3, burn_in=1, draws=10)
+    sampled.load_state_dict(dense.state_dict())
+    dense.ema.copy_(sampled.averages(range(5)))
+    labels = [0, 0, 1, 2, 1]
+    torch.testing.assert_close(find_label_issues(sampled, labels), find_label_issues(dense, labels))
+    for criterion in (dense, sampled):
+        torch.testing.assert_close(colabel_covariance(criterion), colabel_covariance(dense.ema))
+
+
+def test_ranking_a_large_sampled_table_takes_little_memory(monkeypatch):
+    monkeypatch.setattr(diagnostics, "_CHUNK_ELEMENTS", 2**16)
+    criterion = SoftTargetLoss(1000, 10_000, draws=4, burn_in=0)
+    criterion.visits.fill_(1)
+    criterion.drawn[:] = torch.arange(1000)[:, None]
+    labels = torch.arange(1000).index_fill(0, torch.tensor(700), 3)
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        issues = find_label_issues(criterion, labels)
+    assert max(event.nbytes() for event in profiler.profiler.kineto_results.events()) <= 4 * 2**16
+    assert [each[0].item() for each in issues] == [700, 3, 700, 0]

@@ -45,7 +45,7 @@ def test_a_gpu_is_checked_too(capsys):
         (lambda table, outputs: outputs.loss.mul_(1.001), "MISMATCH .*: loss"),
         (lambda table, outputs: outputs.loss.fill_(torch.nan), "MISMATCH .*: loss"),
         (lambda table, outputs: outputs.gradient[2].neg_(), "MISMATCH .*: gradient"),
-        (lambda table, outputs: table.ema[1].add_(0.01), "MISMATCH .*: ema"),
+        (lambda table, outputs: table.ema[2].add_(0.01), "MISMATCH .*: (loss|averages)"),
         (lambda table, outputs: table.visits[1].add_(1), "MISMATCH .*: visits"),
         (lambda table, outputs: 1 / 0, "FAILED .*: ZeroDivisionError"),
     ],
@@ -59,6 +59,16 @@ def test_a_wrong_back_end_fails_and_the_rest_are_still_checked(monkeypatch, caps
     monkeypatch.setitem(BACKENDS, "cpu", Spoiled())
     assert main([]) == 1
     assert re.search(f"cpu +{verdict}.*\n  torch +ok", capsys.readouterr().out)
+
+
+def test_a_back_end_that_draws_wrongly_fails(monkeypatch, capsys):
+    class Spoiled(ReferenceBackend):
+        def commit(self, samples, updates, table):
+            super().commit(samples, updates._replace(drawn=updates.drawn // 2), table)
+
+    monkeypatch.setitem(BACKENDS, "cpu", Spoiled())
+    assert main([]) == 1
+    assert re.search("cpu +MISMATCH .* draws: averages", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("is_broken", "label"), [(False, "cannot run"), (True, "FAILED")])

@@ -15,6 +15,7 @@ from tests.support.batches import CLASSES, class_weights, loss_and_gradient, ran
 from tests.support.tables import (
     assert_identical,
     assert_same_table,
+    each_table,
     fill_table,
     filled_criterion,
     table_unchanged,
@@ -43,17 +44,19 @@ def assert_same_future(criterion, other):
     assert_same_table(criterion, other)
 
 
+@each_table
 @pytest.mark.parametrize("assign", [False, True], ids=["copy", "assign"])
 @pytest.mark.parametrize("store", [through_torch_save, through_safetensors])
-def test_a_resumed_run_is_bit_identical(store, assign):
-    original = filled_criterion(weight=class_weights())
-    resumed = SoftTargetLoss(6, CLASSES, weight=torch.ones(CLASSES))
+def test_a_resumed_run_is_bit_identical(store, assign, draws):
+    original = filled_criterion(weight=class_weights(), draws=draws)
+    resumed = SoftTargetLoss(6, CLASSES, draws=draws, weight=torch.ones(CLASSES))
     parent_of(resumed).load_state_dict(store(parent_of(original).state_dict()), assign=assign)
     assert_same_future(resumed, original)
 
 
-def test_every_key_names_a_tensor_attribute():
-    parent = parent_of(filled_criterion(weight=class_weights()))
+@each_table
+def test_every_key_names_a_tensor_attribute(draws):
+    parent = parent_of(filled_criterion(draws=draws, weight=class_weights()))
     state = parent.state_dict()
     assert_identical({key: operator.attrgetter(key)(parent) for key in state}, dict(state))
 
@@ -138,6 +141,7 @@ def test_an_unknown_key_is_reported():
         criterion.load_state_dict(criterion.state_dict() | {"momentum": torch.zeros(1)})
 
 
+@each_table
 @pytest.mark.parametrize(
     "duplicate",
     [
@@ -147,8 +151,10 @@ def test_an_unknown_key_is_reported():
     ],
     ids=["deepcopy", "pickle", "torch.save"],
 )
-def test_a_duplicate_is_equal_and_independent(duplicate):
-    original = SoftTargetLoss.self_adaptive(6, CLASSES, burn_in=1, weight=class_weights())
+def test_a_duplicate_is_equal_and_independent(duplicate, draws):
+    original = SoftTargetLoss.self_adaptive(
+        6, CLASSES, draws=draws, burn_in=1, weight=class_weights()
+    )
     fill_table(original).gamma = 0.75
     original(*random_rows([4]))
     twin, spare = duplicate(original), duplicate(original)

@@ -1,0 +1,164 @@
+"""A state that no run could have written is refused whole, and a dense one loads by drawing."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from softtarget_ext import SoftTargetLoss, SoftTargetWarning
+from softtarget_ext._tables import saved_state, table
+from tests.support.batches import CLASSES, class_weights, random_rows
+from tests.support.tables import (
+    DRAWS,
+    assert_identical,
+    assert_same_table,
+    each_table,
+    filled_criterion,
+    table_unchanged,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning")
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    for module in (saved_state, table):
+        monkeypatch.setattr(module, "CHUNK_ELEMENTS", 2 * CLASSES)
+
+
+def state_of(**options):
+    return filled_criterion(weight=class_weights(), **options).state_dict()
+
+
+def assert_refused(state, message, draws=None, **keywords):
+    criterion = filled_criterion(weight=torch.ones(CLASSES), draws=draws)
+    with table_unchanged(criterion), pytest.raises(RuntimeError, match=message):
+        criterion.load_state_dict(state, **keywords)
+    assert (criterion.weight == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("saved_draws", "draws", "key", "value"),
+    [
+        *(
+            (None, draws, "ema", value)
+            for value in (math.nan, -math.inf)
+            for draws in (None, DRAWS)
+        ),
+        *((draws, draws, "visits", -1) for draws in (None, DRAWS)),
+        (DRAWS, DRAWS, "drawn", CLASSES),
+        (DRAWS, DRAWS, "drawn", -1),
+        (DRAWS, DRAWS, "_labels", CLASSES),
+        (DRAWS, DRAWS, "_labels", -2),
+    ],
+)
+def test_an_impossible_value_is_refused_with_its_row(saved_draws, draws, key, value):
+    state = state_of(draws=saved_draws)
+    state[key].view(6, -1)[5, -1] = value
+    assert_refused(state, f"row 5 of {key} holds {value}", draws)
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "message"),
+    [
+        ("ema", lambda t: t.to(torch.int8), "ema must hold floating-point"),
+        ("ema", lambda t: t.double() * 1e300, "row 3 of ema"),  # infinite as float32
+        ("visits", lambda t: t.float() / 0, "row 0 of visits holds nan"),
+        ("visits", lambda t: t / 2, "row 1 of visits holds 0.5"),
+        ("visits", lambda t: t.long() << 32, "row 1 of visits"),
+        ("visits", lambda t: t.bool(), "visits must hold integers"),
+        ("visits", lambda t: t.to("meta"), "visits is on the meta device"),
+        ("_burn_in", lambda t: t.expand(2), "_burn_in must hold one finite number"),
+        ("weight", lambda t: t / 0, "weight must be finite"),
+        ("weight", lambda t: t[:7], r"weight must have shape \[10\]"),
+    ],
+)
+def test_a_converted_tensor_is_refused(key, change, message):
+    state = state_of()
+    assert_refused(state | {key: change(state[key])}, message)
+
+
+@each_table
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_strict_load_with_the_wrong_keys_writes_nothing(draws, assign):
+    state = state_of(draws=draws)
+    assert_refused(state | {"momentum": torch.zeros(1)}, "Unexpected key", draws, assign=assign)
+    del state["weight"]
+    assert_refused(state, "Missing key", draws, assign=assign)
+    criterion = SoftTargetLoss(6, CLASSES, draws=draws, weight=torch.ones(CLASSES))
+    assert criterion.load_state_dict(state, strict=False).missing_keys == ["weight"]
+    assert_identical(criterion.visits, state["visits"])
+
+
+def test_a_checkpoint_cast_as_a_whole_still_loads():
+    state = {key: value.half() for key, value in state_of().items()}
+    criterion = SoftTargetLoss(6, CLASSES, weight=torch.ones(CLASSES))
+    criterion.load_state_dict(state)
+    assert criterion.visits.tolist() == list(range(6))
+    drawn = state_of(draws=DRAWS)
+    assert_refused(drawn | {"drawn": drawn["drawn"].half()}, "drawn must hold integers", DRAWS)
+
+
+@pytest.mark.parametrize("value", [0, 1e30])
+def test_an_average_that_is_no_distribution_loads_with_a_warning(value):
+    state = filled_criterion().state_dict()
+    state["ema"][4] = value
+    SoftTargetLoss(6, CLASSES, init="label").load_state_dict(state)  # targets may be unnormalised
+    with pytest.warns(SoftTargetWarning, match="row 4 of the loaded ema sums to"):
+        SoftTargetLoss(6, CLASSES).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("saved", "draws", "message"),
+    [
+        ({"draws": DRAWS}, None, "format version 2, which is a sampled table's"),
+        ({"draws": 3}, DRAWS, f"saved with draws=3 .* has draws={DRAWS}"),
+        ({"draws": DRAWS, "num_classes": 11}, DRAWS, "saved with num_classes=11"),
+        ({"num_classes": 11}, DRAWS, "saved with num_classes=11"),
+        ({"num_samples": 7}, DRAWS, "saved with num_samples=7"),
+        ({"burn_in": 0}, DRAWS, "saved with burn_in=0"),
+    ],
+)
+def test_a_table_of_another_kind_or_size_is_refused_by_name(saved, draws, message):
+    state = SoftTargetLoss(**{"num_samples": 6, "num_classes": CLASSES} | saved).state_dict()
+    assert_refused(state, message, draws, strict=False)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_dense_state_loads_into_a_sampled_table_by_drawing(device):
+    dense = filled_criterion()
+    dense.ema[4, :5], dense.ema[4, 5:] = 0, 0.2
+    sampled = SoftTargetLoss(6, CLASSES, draws=200, device=device)
+    parent = nn.ModuleDict({"loss": sampled})
+    parent.load_state_dict(nn.ModuleDict({"loss": dense}).state_dict())
+    assert_identical(sampled.visits, dense.visits)
+    assert (sampled.averages(range(6)) - dense.ema).abs().max() < 1 / 200
+    assert sampled.drawn[4].min() == 5
+
+    again = SoftTargetLoss(6, CLASSES, draws=200)
+    again.load_state_dict(dense.state_dict())
+    assert_same_table(again, sampled)
+
+
+def test_a_dense_average_with_no_mass_starts_again_when_drawn_from():
+    dense = filled_criterion(init="label")
+    dense.ema[5] = 0
+    sampled = SoftTargetLoss(6, CLASSES, draws=DRAWS, init="label")
+    sampled.load_state_dict(dense.state_dict())
+    assert sampled.visits.tolist() == [0, 1, 2, 3, 4, 2]
+
+
+@each_table
+def test_only_a_sampled_table_remembers_labels_over_a_resume(draws):
+    criterion, rows = filled_criterion(draws=draws), random_rows([4])
+    criterion(*rows._replace(target=torch.tensor([1])))
+    criterion.load_state_dict(criterion.state_dict())
+    if draws is None:
+        assert list(criterion.state_dict()) == ["ema", "visits", "_format_version", "_burn_in"]
+        criterion(*rows._replace(target=torch.tensor([2])))
+        return
+    resumed = SoftTargetLoss(6, CLASSES, draws=draws)
+    resumed.load_state_dict(criterion.state_dict())
+    with pytest.warns(SoftTargetWarning, match="sample 4 had label 1 and now has label 2"):
+        resumed(*rows._replace(target=torch.tensor([2])))
