@@ -39,11 +39,14 @@ def fused_backends(device: str) -> list[str]:
     return [name for name in available_backends(device) if name != "torch"]
 
 
-def contender_names(device: str) -> list[str]:
-    names = [*fused_backends(device), "plain", "plain-compiled", "by-hand", "by-hand-compiled"]
-    if device == "cuda" and importlib.util.find_spec("liger_kernel"):
-        names.append("plain-liger")
-    return names
+def has_liger(device: str) -> bool:
+    return device == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+
+
+def contender_names(device: str, is_dense: bool = True) -> list[str]:
+    names = [*fused_backends(device), "plain", "plain-compiled"]
+    names += ["by-hand", "by-hand-compiled"] * is_dense
+    return names + ["plain-liger"] * has_liger(device)
 
 
 @functools.lru_cache(maxsize=8)  # one workload's contenders, which come back at every turn
@@ -61,7 +64,6 @@ def checked_step(name: str, work: Workload) -> Step:
 
 
 def _make_loss(name: str, work: Workload) -> Loss:
-    ema = work.criterion.ema
     if name == "plain-liger":
         from liger_kernel.transformers import LigerCrossEntropyLoss
 
@@ -72,7 +74,7 @@ def _make_loss(name: str, work: Workload) -> Loss:
         return lambda logits, labels, _: plain(logits, labels)
     if name.startswith("by-hand"):
         soft = _compiled_if_named(name, by_hand)
-        return lambda logits, labels, index: soft(logits, labels, index, ema)
+        return lambda logits, labels, index: soft(logits, labels, index, work.criterion.ema)
     criterion = copy.copy(work.criterion)  # on the same table
     criterion.backend = name
     return criterion
@@ -85,7 +87,7 @@ def _compiled_if_named(name: str, loss: Callable[..., Tensor]) -> Callable[..., 
 def _check(loss: Loss, work: Workload, gamma: float) -> None:
     index = next(work.indices)
     log_p = work.logits.detach().double().log_softmax(1)
-    average = BETA * work.criterion.ema[index].double() + (1 - BETA) * log_p.exp()
+    average = BETA * work.criterion.averages(index).double() + (1 - BETA) * log_p.exp()
     target = gamma * average + (1 - gamma) * F.one_hot(work.labels, log_p.shape[1])
 
     logits = work.logits.detach().clone().requires_grad_()
@@ -95,7 +97,7 @@ def _check(loss: Loss, work: Workload, gamma: float) -> None:
         (value, -(target * log_p).sum(1).mean()),
         (logits.grad, (log_p.exp() - target) / len(index)),
     ]
-    if gamma:
+    if gamma and work.criterion.draws is None:
         pairs.append((work.criterion.ema[index], average))
     tolerance = 1e-2 if logits.dtype is torch.bfloat16 else 1e-5
     for got, expected in pairs:

@@ -31,6 +31,14 @@ def time_step(benchmark: Any, step: Step, device: str, seconds: float = 0.02) ->
     benchmark.extra_info["page_faults"] = (_page_faults() - faults) / rounds
 
 
+def time_long_step(benchmark: Any, step: Step, device: str) -> None:
+    """For a step that is warm already, and on a CPU too long to repeat."""
+    if device == "cuda":
+        time_step(benchmark, step, device)
+    else:
+        benchmark.pedantic(step, rounds=1)
+
+
 def captured(step: Step, steps: int) -> Step:
     """The replay of a CUDA graph that holds ``steps`` steps."""
     graph = torch.cuda.CUDAGraph()
@@ -53,13 +61,13 @@ def peak_bytes(step: Step, device: str) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def fused_pass_seconds(step: Step, steps: int = 10) -> float:
+def fused_pass_seconds(step: Step, kernel_name: str, steps: int = 10) -> float:
     """The mean time that a step spends in the GPU kernel that visits the rows."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(steps):
             step()
         torch.cuda.synchronize()
-    passes = [kernel for kernel in profiler.key_averages() if "visit_rows" in kernel.key]
+    passes = [kernel for kernel in profiler.key_averages() if kernel_name in kernel.key]
     return passes[0].device_time / 1e6 if passes else math.nan
 
 

@@ -19,6 +19,9 @@ LABELS = {
     "plain-liger": "Cross-entropy, Liger",
     "by-hand": "By hand",
     "by-hand-compiled": "By hand, compiled",
+    "head-plain": "Unfused",
+    "head-chunked": "`F.linear_cross_entropy`",
+    "head-liger": "Liger",
 }
 
 
@@ -47,9 +50,10 @@ class Results:
         return statistics.median([row["seconds"] / base[row["turn"]] for row in rows] or [math.nan])
 
     def moved_bytes(self) -> int:
-        """Logits read, gradient written, and the table's row read and written."""
+        """Logits read, gradient written, and a dense table's row read and written."""
         rows, classes = map(int, self.rows[0]["shape"].split("x"))
-        return rows * classes * (16 if self.rows[0]["dtype"] == "float32" else 12)
+        table = 0 if self.rows[0]["benchmark"] == "sampled" else 8
+        return rows * classes * (table + (8 if self.rows[0]["dtype"] == "float32" else 4))
 
 
 def write_report(path: Path, folder: Path) -> str:
@@ -66,9 +70,17 @@ def write_report(path: Path, folder: Path) -> str:
     if (replay := results.where(benchmark="replay")).rows:
         parts.append(_replay(replay, bandwidth))
     if (growth := results.where(benchmark="growth")).rows:
-        parts.append(_growth(growth))
+        parts.append(_growth(growth, "Growth from 10000x1000 float32"))
     if (training := results.where(benchmark="training_step")).rows:
         parts.append(_training(training))
+    if (sampled := results.where(benchmark="sampled")).rows:
+        parts += ["With 16 draws.", _times(sampled, bandwidth), _memory(sampled)]
+        if any("pass_seconds" in row for row in sampled.rows):
+            parts.append(_passes(sampled, bandwidth))
+    if (growth := results.where(benchmark="sampled_growth")).rows:
+        parts.append(_growth(growth, "Growth from 1000x10000 float32 with 16 draws"))
+    if (linear := results.where(benchmark="linear")).rows:
+        parts.append(_linear(linear))
     text = "\n\n".join(parts) + "\n"
     (folder / f"{path.stem}.md").write_text(text)
     return text
@@ -120,13 +132,39 @@ def _replay(replay: Results, bandwidth: float) -> str:
     return _table("One step under CUDA-graph replay, and the fused pass's bandwidth", header, lines)
 
 
-def _growth(growth: Results) -> str:
+def _passes(sampled: Results, bandwidth: float) -> str:
+    timed = Results([row for row in sampled.rows if "pass_seconds" in row])
+    lines = [
+        [case, f"{group.moved_bytes() / group.median('pass_seconds') / bandwidth:.0%}"]
+        for case, group in timed.each("shape", "dtype", "contender")
+    ]
+    return _table("The sampled pass's bandwidth", ["Batch and back end", "Of copy"], lines)
+
+
+def _linear(linear: Results) -> str:
+    ours = linear.rows[0]["contender"]
+    lines = [
+        [
+            shape,
+            LABELS[name],
+            f"{each.median() * 1e3:,.1f}",
+            f"{group.ratio(name, to=ours):.2f}",
+            f"{(each.median('peak_bytes') - each.median('weight_bytes')) / 1e6:,.0f}",
+        ]
+        for shape, group in linear.each("shape")
+        for name, each in group.each("contender")
+    ]
+    header = ["Rows x hidden x classes", "Head", "ms", f"Multiple of {LABELS[ours]}", "Peak MB"]
+    return _table("The fused head, with peak memory beyond the weight's gradient", header, lines)
+
+
+def _growth(growth: Results, title: str) -> str:
     base = growth.where(case="base").median()
     lines = [
         [case, _micro(group.median()), f"{group.median() / base:.2f}"]
         for case, group in growth.each("case")
     ]
-    return _table("Growth from 10000x1000 float32", ["Case", "µs", "Multiple of base"], lines)
+    return _table(title, ["Case", "µs", "Multiple of base"], lines)
 
 
 def _training(training: Results) -> str:

@@ -11,6 +11,8 @@ from torch import Tensor
 from softtarget_ext import SoftTargetLoss
 
 IMAGENET_SAMPLES = 1_281_167
+DRAWS = 16
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
 def real_sample_count(classes: int) -> int:
@@ -19,12 +21,19 @@ def real_sample_count(classes: int) -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def trained_criterion(samples: int, classes: int, device: str) -> SoftTargetLoss:
+def trained_criterion(
+    samples: int, classes: int, device: str, draws: int | None = None
+) -> SoftTargetLoss:
     """A criterion whose every visit updates a random stored average."""
-    criterion = SoftTargetLoss(samples, classes, burn_in=0, update_every=1, device=device)
-    averages = torch.randn(1024, classes, device=device).softmax(1)
-    for rows in criterion.ema.split(len(averages)):
-        rows.copy_(averages[: len(rows)])
+    criterion = SoftTargetLoss(
+        samples, classes, draws=draws, burn_in=0, update_every=1, device=device
+    )
+    if draws is None:
+        averages = torch.randn(1024, classes, device=device).softmax(1)
+        for rows in criterion.ema.split(len(averages)):
+            rows.copy_(averages[: len(rows)])
+    else:
+        criterion.drawn.random_(classes)
     criterion.visits.fill_(1)
     return criterion
 
@@ -38,13 +47,19 @@ class Workload:
 
     @classmethod
     def make(
-        cls, rows: int, classes: int, dtype: str, device: str, samples: int | None = None
+        cls,
+        rows: int,
+        classes: int,
+        dtype: str,
+        device: str,
+        samples: int | None = None,
+        draws: int | None = None,
     ) -> "Workload":
-        samples = samples or real_sample_count(classes)
+        samples = samples or (real_sample_count(classes) if draws is None else IMAGENET_SAMPLES)
         logits = 3 * torch.randn(rows, classes, device=device)
         order = torch.randperm(samples, device=device)[: samples // rows * rows]
         return cls(
-            trained_criterion(samples, classes, device),
+            trained_criterion(samples, classes, device, draws),
             logits.to(getattr(torch, dtype)).requires_grad_(),
             torch.randint(classes, (rows,), device=device),
             itertools.cycle(order.split(rows)),

@@ -1,4 +1,4 @@
-"""The benchmarks. Each one's parameters are saved with its times, and report.py reads them."""
+"""The dense table's benchmarks. Parameters are saved with the times, and report.py reads them."""
 
 import functools
 import itertools
@@ -11,9 +11,8 @@ from torchvision.models import resnet18
 
 from .contenders import Step, checked_step, contender_names, fused_backends
 from .measure import TURNS, captured, fused_pass_seconds, peak_bytes, time_step
-from .workload import IMAGENET_SAMPLES, Workload
+from .workload import DEVICES, IMAGENET_SAMPLES, Workload
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 DTYPES = ["float32", "bfloat16"]
 # In order of class count, so that each table is filled once.
 SHAPES = {
@@ -84,7 +83,7 @@ def bench_replay(benchmark: Any, device: str, shape: str, dtype: str, contender:
         step = checked_step(contender, work)
         benchmark.extra_info["steps"] = steps
         if contender != "plain":
-            benchmark.extra_info["pass_seconds"] = fused_pass_seconds(step)
+            benchmark.extra_info["pass_seconds"] = fused_pass_seconds(step, "dense_rows")
         time_step(benchmark, captured(step, steps), device, seconds=0.05)
 
 
