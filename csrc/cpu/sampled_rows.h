@@ -86,7 +86,8 @@ template <typename T, bool kHasOptions>
 __attribute__((flatten)) void visit_sampled_rows(const SampledForward call, RowState* rows,
                                                  int begin, int end, float* workspace) {
   const Constants constants = constants_of(call);
-  const int distance = prefetch_distance(call.batch.classes);
+  // A very long row, prefetched, would push the current one out of the cache between its sweeps.
+  const int distance = call.batch.classes > 65536 ? 0 : prefetch_distance(call.batch.classes);
   for (int row = begin; row < end; ++row) {
     if (rows[row].sample == kIgnored) {
       skip_row<T>(call, row);
