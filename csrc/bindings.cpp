@@ -1,12 +1,11 @@
-// The Python module. softtarget_ext/_backends/cpu.py and cuda.py are its only callers.
+// The Python module. softtarget_ext/_native.pyi lists what it holds.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "cpu/driver.h"
 #include "cuda/api.h"
 #include "from_python.h"
-
-namespace py = pybind11;
+#include "usual_operands.h"
 
 namespace softtarget {
 namespace {
@@ -65,7 +64,10 @@ void bind_cuda(py::module_& module) { module.attr("cuda_architectures") = ""; }
 }  // namespace softtarget
 
 PYBIND11_MODULE(_native, module) {
+  softtarget::Torch::get();
   module.attr("compiler") = SOFTTARGET_COMPILER;
+  module.def("is_usual_forward", &softtarget::usual::forward);
+  module.def("is_usual_backward", &softtarget::usual::backward);
   softtarget::bind_cpu(module);
   softtarget::bind_cuda(module);
 }

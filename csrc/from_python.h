@@ -1,39 +1,25 @@
 // Reads the structs of operands.h from the named tuples of softtarget_ext/_operands.py.
-//
-// Tensors are read through their Python attributes, so the build needs no torch and one binary
-// serves every version of it.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 #include "operands.h"
-
-// owner.name, with the name interned once.
-#define SOFTTARGET_FIELD(owner, name)                                    \
-  pybind11::object((owner).attr([] {                                     \
-    static PyObject* const interned = PyUnicode_InternFromString(#name); \
-    return pybind11::handle(interned);                                   \
-  }()))
+#include "tensor_view.h"
 
 namespace softtarget::from_python {
 
-namespace py = pybind11;
+template <typename T>
+T* address(const TensorView& view) {
+  return reinterpret_cast<T*>(static_cast<char*>(view.data) + view.byte_offset);
+}
 
 // Null for None.
 template <typename T>
 T* address(py::handle tensor) {
-  if (tensor.is_none()) return nullptr;
-  return reinterpret_cast<T*>(SOFTTARGET_FIELD(tensor, data_ptr)().cast<uintptr_t>());
+  return tensor.is_none() ? nullptr : address<T>(view_of(tensor));
 }
 
-inline py::tuple shape(py::handle tensor) { return SOFTTARGET_FIELD(tensor, shape); }
-
-inline DType dtype(py::handle tensor) {
-  if (SOFTTARGET_FIELD(tensor, itemsize).cast<int>() == 4) return DType::kFloat32;
-  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> bfloat16;
-  bfloat16.call_once_and_store_result([] { return py::module_::import("torch").attr("bfloat16"); });
-  return SOFTTARGET_FIELD(tensor, dtype).is(bfloat16.get_stored()) ? DType::kBFloat16
-                                                                   : DType::kFloat16;
+inline DType dtype(const TensorView& view) {
+  if (view.type == kFloat32) return DType::kFloat32;
+  return view.type == kBFloat16 ? DType::kBFloat16 : DType::kFloat16;
 }
 
 inline bool equals(py::handle text, const char* other) {
@@ -41,18 +27,17 @@ inline bool equals(py::handle text, const char* other) {
 }
 
 inline Batch batch(py::handle from) {
-  const py::object logits = SOFTTARGET_FIELD(from, logits), target = SOFTTARGET_FIELD(from, target);
-  const py::tuple size = shape(logits);
+  const TensorView logits = view_of(SOFTTARGET_FIELD(from, logits));
   Batch to = {};
   to.logits = address<void>(logits);
-  if (!target.is_none() && SOFTTARGET_FIELD(target, ndim).cast<int>() == 2) {
-    to.probabilities = address<float>(target);
-  } else {
-    to.labels = address<int64_t>(target);
+  if (const py::object given = SOFTTARGET_FIELD(from, target); !given.is_none()) {
+    const TensorView target = view_of(given);
+    if (target.dimensions == 2) to.probabilities = address<float>(target);
+    if (target.dimensions == 1) to.labels = address<int64_t>(target);
   }
   to.samples = address<int64_t>(SOFTTARGET_FIELD(from, samples));
-  to.rows = size[0].cast<int>();
-  to.classes = size[1].cast<int>();
+  to.rows = static_cast<int>(logits.shape[0]);
+  to.classes = static_cast<int>(logits.shape[1]);
   to.dtype = dtype(logits);
   return to;
 }
@@ -75,7 +60,7 @@ inline Rule rule(py::handle from, py::handle options, Action action) {
 inline Outputs outputs(py::handle from, py::handle options) {
   Outputs to = {};
   if (from.is_none()) return to;
-  const py::object loss = SOFTTARGET_FIELD(from, loss);
+  const TensorView loss = view_of(SOFTTARGET_FIELD(from, loss));
   const py::object reduction = SOFTTARGET_FIELD(options, reduction);
   to.loss = address<void>(loss);
   to.gradient = address<void>(SOFTTARGET_FIELD(from, gradient));
@@ -102,16 +87,15 @@ inline LabelCheck label_check(py::handle table) {
 }
 
 inline DenseTable dense_table(py::handle from) {
-  const py::object ema = SOFTTARGET_FIELD(from, ema);
-  return {address<float>(ema), address<int32_t>(SOFTTARGET_FIELD(from, visits)),
-          shape(ema)[0].cast<int64_t>(), label_check(from)};
+  const TensorView ema = view_of(SOFTTARGET_FIELD(from, ema));
+  return {address<float>(ema), address<int32_t>(SOFTTARGET_FIELD(from, visits)), ema.shape[0],
+          label_check(from)};
 }
 
 inline SampledTable sampled_table(py::handle from) {
-  const py::object drawn = SOFTTARGET_FIELD(from, drawn);
-  const py::tuple size = shape(drawn);
-  return {address<int32_t>(drawn), address<int32_t>(SOFTTARGET_FIELD(from, visits)),
-          size[0].cast<int64_t>(), size[1].cast<int>(), label_check(from)};
+  const TensorView drawn = view_of(SOFTTARGET_FIELD(from, drawn));
+  return {address<int32_t>(drawn), address<int32_t>(SOFTTARGET_FIELD(from, visits)), drawn.shape[0],
+          static_cast<int>(drawn.shape[1]), label_check(from)};
 }
 
 inline Updates updates(py::handle from) {
@@ -135,23 +119,23 @@ inline SampledForward sampled_pass(py::handle batch, py::handle table, py::handl
 }
 
 inline Commit commit(py::handle samples, py::handle pending, py::handle table) {
-  return {address<int64_t>(samples), shape(samples)[0].cast<int>(), updates(pending),
+  return {address<int64_t>(samples), static_cast<int>(view_of(samples).shape[0]), updates(pending),
           sampled_table(table)};
 }
 
 inline Backward backward(py::handle gradient, py::handle factors, py::handle upstream,
                          py::handle result) {
-  const py::tuple size = shape(gradient);
+  const TensorView from = view_of(gradient), scale = view_of(upstream), into = view_of(result);
   Backward to = {};
-  to.gradient = address<void>(gradient);
+  to.gradient = address<void>(from);
   to.scale = address<float>(factors);
-  to.upstream = address<void>(upstream);
-  to.result = address<void>(result);
-  to.rows = size[0].cast<int>();
-  to.classes = size[1].cast<int>();
-  to.dtype = dtype(result);
-  to.upstream_dtype = dtype(upstream);
-  to.upstream_is_per_row = SOFTTARGET_FIELD(upstream, ndim).cast<int>() == 1;
+  to.upstream = address<void>(scale);
+  to.result = address<void>(into);
+  to.rows = static_cast<int>(from.shape[0]);
+  to.classes = static_cast<int>(from.shape[1]);
+  to.dtype = dtype(into);
+  to.upstream_dtype = dtype(scale);
+  to.upstream_is_per_row = scale.dimensions == 1;
   return to;
 }
 

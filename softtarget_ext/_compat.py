@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch._compile
-import torch._guards
 import torch._subclasses
 import torch.utils._python_dispatch
 import torch.utils._pytree
@@ -38,7 +37,6 @@ is_graph_retained: Callable[[], bool] = _private(
 tree_map = _private("torch.utils._pytree.tree_map")
 version_of: Callable[[Tensor], int] = _private("torch.Tensor._version").__get__
 
-_active_fake_mode = _private("torch._guards.active_fake_mode")
 _disable_dynamo = _private("torch._compile._disable_dynamo")
 _dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 _graph_task_id = _private("torch._C._current_graph_task_id")
@@ -76,11 +74,6 @@ def is_traced_without_guards() -> bool:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     return bool(_jit_trace()) or get_proxy_mode() is not None
-
-
-def is_faking() -> bool:
-    """Whether a ``FakeTensorMode`` is active, under which no tensor has values to read."""
-    return bool(_dispatch_modes()) and _active_fake_mode() is not None
 
 
 def is_in_backward() -> bool:

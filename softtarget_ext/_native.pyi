@@ -1,11 +1,24 @@
 from torch import Tensor
 
-from ._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
+from ._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableTensors, Updates
 
 compiler: str
 cuda_architectures: str  # empty in a build without nvcc, which lacks the cuda_ functions too
 
 def instruction_sets() -> list[str]: ...
+def is_usual_forward(
+    logits: object,
+    labels: object,
+    samples: object,
+    table: TableTensors,
+    rates: Tensor,
+    weight: Tensor | None,
+    classes: int,
+    /,
+) -> bool: ...
+def is_usual_backward(
+    logits: Tensor, gradient: Tensor, factors: Tensor, upstream: Tensor, /
+) -> bool: ...
 
 class CpuKernels:
     def __init__(self, instruction_set: str, parallel_for: int, /) -> None: ...

@@ -40,11 +40,9 @@ class LabelMonitor:
             self._report(changes)
 
     def _can_read(self, changes: Tensor) -> bool:
-        if torch.compiler.is_compiling() or self.has_warned or type(changes) is not Tensor:
+        if _compat.is_intercepted() or self.has_warned or type(changes) is not Tensor:
             return False
-        if changes.is_cpu:
-            return not _compat.is_traced_without_guards() and not _compat.is_faking()
-        return not (changes.is_meta or _compat.is_intercepted() or is_capturing(changes.device))
+        return changes.is_cpu or not (changes.is_meta or is_capturing(changes.device))
 
     def _report(self, changes: Tensor) -> None:
         count, sample, before, after = changes.tolist()

@@ -25,8 +25,10 @@ from .._ops.cross_entropy import (
     update_table,
 )
 from .._ops.inputs import Index, row_shape, to_batch, to_samples
+from .._ops.library import needs_dispatcher
 from .._ops.linear import fused_linear_loss, plain_linear_loss
 from .._ops.linear.inputs import Head, HeadBatch, to_head, to_labels, to_row_samples, whole_logits
+from .._ops.usual_call import usual_loss
 from .._options import make_options, with_option
 from .._ranks.peers import Peers
 from .._tables import make_table
@@ -196,6 +198,8 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             record: ``False`` uses the table and leaves it unchanged, as a second pass over a
                 batch should.
         """
+        if record is True and (usual := self._usual_loss(input, target, index)) is not None:
+            return usual
         check_is_tensor("input", input)
         self._tracker.note_call()
         if not (self.training and torch.is_grad_enabled()) or input.is_meta:
@@ -442,6 +446,27 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         self._tracker = Tracker()
         self._label_monitor = LabelMonitor()
         self._idle = IdleMonitor()
+
+    def _usual_loss(self, input: Tensor, target: Tensor, index: Index | None) -> Tensor | None:
+        """A shortcut for an eager recording call in one process. None if it does not apply."""
+        if needs_dispatcher(input) or not (self.training and torch.is_grad_enabled()):
+            return None
+        table, options = self._table, self._options
+        if not options.online or self._peers.share(options):
+            return None
+        self._tracker.note_call()
+        samples = self._tracker.claim(row_shape(input), True) if index is None else index
+        tensors = table.tensors if options.check_labels else table.without_labels()
+        rates, weight = self._rates.tensor, self._buffers["weight"]
+        loss = usual_loss(
+            input, target, samples, tensors, rates, weight, options, table.num_classes
+        )
+        if loss is not None:
+            if index is None:
+                self._tracker.note_recorded()
+            self._idle.note_training()
+            self._label_monitor.poll(tensors.label_changes)
+        return loss
 
     def _prepare(
         self, input: Tensor, target: Tensor | None, index: Index, record: bool

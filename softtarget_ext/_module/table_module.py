@@ -113,9 +113,7 @@ class TableModule(nn.Module):
         weight = self._buffers["weight"]  # as self.weight, without nn.Module's slow look-up
         if weight is not None and weight.device != device:
             weight = self._buffers["weight"] = moved(weight, device)
-        tensors = table.tensors
-        if not (record and self._options.check_labels):
-            tensors = type(tensors)(tensors[0], tensors.visits)
+        tensors = table.tensors if record and self._options.check_labels else table.without_labels()
         return tensors, Rule(self._rates.tensor, to_weight(weight, logits), self._options)
 
     def _move_to(self, device: torch.device) -> None:

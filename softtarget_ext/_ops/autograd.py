@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._backends import select_backend
+from .._backends import native, select_backend
 from .._backends.reference.rule import scale_rows
 from .._checks import check_not_freed, is_in_memory
 from .._operands import Outputs, gradient_dtype
@@ -28,10 +28,10 @@ class AttachGradient(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         refuse_spent_graph(ctx)
         logits, gradient, factors = ctx.saved_tensors
-        check_not_freed("the gradient of the loss", upstream)
+        suits_kernel = _suits_kernel(logits, gradient, factors, upstream)
         if torch.is_grad_enabled():  # create_graph
             gradient = gradient + _softmax_curvature(logits, factors)
-        elif not _compat.is_intercepted() and _suits_kernel(logits, gradient, factors, upstream):
+        elif suits_kernel:
             upstream = upstream.contiguous()
             # A graph that is not retained never reads its gradient again, so the caller gets it.
             ctx.is_spent = gradient.dtype is logits.dtype and not _compat.is_graph_retained()
@@ -53,6 +53,13 @@ def refuse_spent_graph(ctx: Any) -> None:
 
 def _suits_kernel(logits: Tensor, gradient: Tensor, factors: Tensor, upstream: Tensor) -> bool:
     """Autograd may bring an upstream with no plain memory, and hooks may repack saved tensors."""
+    if _compat.is_intercepted():
+        return False
+    if not native.unavailable and native.module.is_usual_backward(
+        logits, gradient, factors, upstream
+    ):
+        return True
+    check_not_freed("the gradient of the loss", upstream)
     return (
         type(upstream) is type(gradient) is type(factors) is Tensor
         and _compat.has_storage(upstream)

@@ -35,21 +35,22 @@ def run_loss(
 ) -> Outputs:
     check_operands(batch, table, rule)
     outputs = allocate_outputs(batch, rule, loss_dtype)
-    _visit(batch, table, rule, record, outputs)
+    check_in_memory(*batch, *table, rule.rates, rule.weight)
+    visit_checked(batch, table, rule, record, outputs)
     return outputs
 
 
 def run_update(batch: Batch, table: TableTensors, rule: Rule) -> None:
     """Leave in the table what a recording loss would. With no target, observe."""
     check_operands(batch, table, rule)
-    _visit(batch, table, rule, True, None)
+    check_in_memory(*batch, *table, rule.rates, rule.weight)
+    visit_checked(batch, table, rule, True, None)
 
 
-def _visit(
+def visit_checked(
     batch: Batch, table: TableTensors, rule: Rule, record: bool, outputs: Outputs | None
 ) -> None:
     refuse_recomputation()
-    check_in_memory(*batch, *table, rule.rates, rule.weight)
     backend = select_backend(rule.options.backend, batch.logits)
     with lock_of(table):
         if isinstance(table, DenseTensors):

@@ -48,6 +48,10 @@ class Table(ABC):
     def _describe_size(self, num_samples: int) -> tuple[str, str]:
         """For an error: the table's shape and size, and advice on a smaller one."""
 
+    def without_labels(self) -> TableTensors:
+        """The tensors of a call that does not check labels."""
+        return self.tensors._replace(labels=None, label_changes=None)
+
     def averages(self, samples: Tensor) -> Tensor:
         """float32 ``[len(samples), classes]``, with zeros where there is no average."""
         has_none = (self.tensors.visits.index_select(0, samples) <= self.burn_in)[:, None]
