@@ -10,7 +10,7 @@ import torch._subclasses
 import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -97,3 +97,16 @@ def set_persistent_iterator(loader: DataLoader[Any], iterator: Any) -> None:
 def batches_yielded(iterator: Any) -> int:
     """How far a loader's iterator has got in this epoch."""
     return int(iterator._num_yielded)
+
+
+def iterates_as_data_loader(cls: type) -> bool:
+    """Whether ``cls`` is ``DataLoader``, or a subclass that makes its batches in the same way."""
+    return issubclass(cls, DataLoader) and all(
+        getattr(cls, name) is getattr(DataLoader, name)
+        for name in ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+    )
+
+
+def set_worker_dataset(dataset: Any) -> None:
+    """Change what ``get_worker_info().dataset`` returns in this worker, but not what it reads."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)  # the object is frozen

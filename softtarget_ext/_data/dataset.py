@@ -1,19 +1,18 @@
 """Gives the items of a data set their sample numbers."""
 
-import copy
-import functools
-from collections import UserDict, namedtuple
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Subset
+from torch.utils.data import IterableDataset, Subset
+
+from .forwarding import DatasetWrapper
+from .items import with_index
 
 
-class IndexedDataset(Dataset[Any]):
+class IndexedDataset(DatasetWrapper):
     """A map-style data set whose items also carry their sample number::
 
         for x, y, index in DataLoader(IndexedDataset(train_set), batch_size=64, shuffle=True):
@@ -21,6 +20,9 @@ class IndexedDataset(Dataset[Any]):
 
     Tuples and lists gain the number last, named tuples as a last field ``index``, and dicts under
     the key ``"index"``. Any other item becomes ``(item, index)``.
+
+    Attributes are read, assigned and deleted on the wrapped data set, so ``wrapped.transform = t``
+    and ``wrapped.set_epoch(e)`` take effect.
 
     A sample's number is its position in ``dataset``, so wrap after splitting and concatenating.
     A ``Subset`` taken afterwards keeps the numbers of the whole set, and two wrapped sets both
@@ -45,12 +47,29 @@ class IndexedDataset(Dataset[Any]):
     def __getitem__(self, key: Any) -> Any:
         numbers = sample_numbers(key, len(self))
         index = torch.from_numpy(numbers) if numbers.ndim else int(numbers)
-        return _with_index(self.dataset[key], index)
+        return with_index(self.dataset[key], index)
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
+        if _overrides_only_getitem(type(self)):
+            return [self[key] for key in keys]
         numbers = sample_numbers(keys, len(self)).tolist()
         items = fetch_items(self.dataset, keys)
-        return [_with_index(item, index) for item, index in zip(items, numbers, strict=True)]
+        if isinstance(items, Mapping) or len(items) != len(keys):
+            raise TypeError(
+                f"{type(self.dataset).__name__}.__getitems__ must return one item for each of its "
+                f"{len(keys)} keys, got a {type(items).__name__} of {len(items)}: IndexedDataset "
+                "cannot number a filtered batch, and a collated one needs criterion.track()"
+            )
+        return [with_index(item, index) for item, index in zip(items, numbers, strict=True)]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.dataset!r:.200})"
+
+
+def _overrides_only_getitem(cls: type) -> bool:
+    """A ``DataLoader`` prefers the inherited ``__getitems__``, which would skip the override."""
+    nearest = next(c for c in cls.__mro__ if {"__getitem__", "__getitems__"} & vars(c).keys())
+    return "__getitems__" not in vars(nearest)
 
 
 def is_map_style(dataset: Any) -> bool:
@@ -72,16 +91,9 @@ def sample_numbers(keys: Any, length: int) -> NDArray[np.int64]:
 
 def fetch_items(dataset: Any, keys: Sequence[Any]) -> Any:
     """The items of one batch, fetched as a ``DataLoader`` fetches them."""
-    if not getattr(dataset, "__getitems__", None):
-        return [dataset[key] for key in keys]
-    items = dataset.__getitems__(keys)
-    if isinstance(items, Mapping) or len(items) != len(keys):
-        raise TypeError(
-            f"{type(dataset).__name__}.__getitems__ must return one item for each of its "
-            f"{len(keys)} keys, got a {type(items).__name__} of {len(items)}; IndexedDataset and "
-            "track() cannot number a batch that is already collated or filtered"
-        )
-    return items
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(keys)
+    return [dataset[key] for key in keys]
 
 
 def whole_dataset(dataset: Any) -> tuple[Any, NDArray[np.int64]]:
@@ -90,37 +102,3 @@ def whole_dataset(dataset: Any) -> tuple[Any, NDArray[np.int64]]:
         return dataset, np.arange(len(dataset))
     whole, positions = whole_dataset(dataset.dataset)
     return whole, positions[sample_numbers(dataset.indices, len(positions))]
-
-
-def _with_index(item: Any, index: int | Tensor) -> Any:
-    fields = getattr(item, "_fields", ()) if isinstance(item, tuple) else ()
-    if "index" in (item if isinstance(item, Mapping) else fields):
-        raise ValueError(
-            "the data set's items already have an 'index', which IndexedDataset would overwrite: "
-            "rename it or, if it is the sample number, use the data set unwrapped"
-        )
-    if isinstance(item, Mapping):
-        # A copy, since data sets hand out the dicts that they store.
-        indexed = copy.copy(item) if isinstance(item, dict | UserDict) else dict(item)
-        indexed["index"] = index
-        return indexed
-    if isinstance(item, list):
-        return [*item, index]
-    if not isinstance(item, tuple):
-        return item, index
-    return _named_with_index(fields, (*item, index)) if fields else (*item, index)
-
-
-def _named_with_index(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-    return _named_type(fields)(*values)
-
-
-@functools.cache
-def _named_type(fields: tuple[str, ...]) -> Any:
-    def reduce(item: tuple[Any, ...]) -> tuple[Any, ...]:
-        return _named_with_index, (fields, tuple(item))
-
-    make_type: Any = namedtuple  # type checkers follow only literal field names
-    named = make_type("IndexedItem", (*fields, "index"), rename=True)
-    named.__reduce__ = reduce  # workers pickle their batches, and this type cannot be imported
-    return named

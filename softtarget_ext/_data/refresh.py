@@ -14,8 +14,10 @@ from torch.utils.data import DataLoader, default_collate, default_convert
 
 from .. import _compat
 from .._ops.inputs import Index
+from .._warnings import warn
+from .collation import ROWS_CHANGED, integer_columns, mixes_labels
 from .dataset import IndexedDataset, is_map_style, whole_dataset
-from .tracking import TrackedLoader
+from .tracking import tracked_batches
 
 
 def observe_loader(
@@ -56,11 +58,11 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _with_indices(loader: Iterable[Any]) -> Iterator[tuple[Any, Index]]:
-    if isinstance(loader, TrackedLoader):
-        yield from loader._batches_to_observe()
+    if (tracked := tracked_batches(loader)) is not None:
+        yield from tracked
         return
     is_index_last = False
-    for batch in _sparing_its_loop(loader):
+    for batch in _with_own_workers(loader):
         if isinstance(batch, Mapping) and "index" in batch:
             yield batch, batch["index"]
         elif isinstance(batch, tuple | list) and (is_index_last or _puts_index_last(loader)):
@@ -75,7 +77,7 @@ def _with_indices(loader: Iterable[Any]) -> Iterator[tuple[Any, Index]]:
             )
 
 
-def _sparing_its_loop(loader: Any) -> Any:
+def _with_own_workers(loader: Any) -> Any:
     """Persistent workers serve one loop at a time: restarting them would end the caller's epoch."""
     running = _compat.persistent_iterator(loader) if type(loader) is DataLoader else None
     if running is None or _compat.batches_yielded(running) == operator.length_hint(loader):
@@ -86,16 +88,21 @@ def _sparing_its_loop(loader: Any) -> Any:
 
 
 def _puts_index_last(loader: Any) -> bool:
-    """Labels look just like sample numbers, so a batch's last item is never taken on trust."""
+    """Labels look just like sample numbers, so check what a batch's last item is."""
     if not (is_map_style(getattr(loader, "dataset", None)) and hasattr(loader, "collate_fn")):
         return False
     dataset, _ = whole_dataset(loader.dataset)
     is_plain = loader.collate_fn in (default_collate, default_convert)
     if is_plain and isinstance(dataset, IndexedDataset):
         return True
-    numbers = list(range(len(dataset))[-2:])
-    collate = default_collate if is_plain else loader.collate_fn
-    last = np.asarray(collate([dataset[number] for number in numbers])[-1])
+    # From both ends, where a data set sorted by class has different labels.
+    numbers = sorted({*range(len(dataset))[:2], *range(len(dataset))[-2:]})
+    items = [dataset[number] for number in numbers]
+    labels = [column for column in integer_columns(items) if column != numbers]
+    batch = (default_collate if is_plain else loader.collate_fn)(items)
+    if mixes_labels(labels, batch):
+        warn(ROWS_CHANGED)
+    last = np.asarray(batch[-1])
     return last.ndim == 1 and sorted(last.tolist()) == numbers
 
 

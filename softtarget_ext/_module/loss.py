@@ -8,12 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._checks import check_class_count, check_is_tensor, check_samples
 from .._data.refresh import observe_loader
-from .._data.tracking import TrackedLoader, Tracker
+from .._data.tracking import Loader, Tracker, track
 from .._operands import Batch, Rule, TableTensors
 from .._ops import targets
 from .._ops.cross_entropy import (
@@ -322,14 +321,17 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             lambda: self._operands_for(self._rates.tensor, self.num_classes, record=True),
         )
 
-    def track(self, loader: DataLoader[Any]) -> TrackedLoader:
-        """A loader with the same batches, which tells this loss the samples in each.
+    def track(self, loader: Loader, *, lookahead: int = 0) -> Loader:
+        """A copy of ``loader`` with the same batches, which tells this loss the samples in each.
 
-        It takes a plain ``DataLoader`` over a map-style data set with default collation. Each
-        batch must be used before the next is drawn; behind a prefetcher or inside a framework,
-        use :class:`IndexedDataset`.
+        Args:
+            loader: A ``DataLoader`` over a map-style data set, whose ``collate_fn`` keeps one row
+                for each item, in order; or a prefetcher that holds one as an attribute; or what
+                another criterion's ``track`` returned, to serve both.
+            lookahead: How many batches a prefetcher reads ahead of the loop: 1 for timm's. The
+                prefetcher is either ``loader`` or wrapped around the result.
         """
-        return TrackedLoader(loader, self, self._tracker)
+        return track(loader, self, lookahead)
 
     def averages(self, index: Index) -> Tensor:
         """The averages of these samples, for either kind of table.

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,6 +75,11 @@ class Offset(list):
         return super().__getitem__(key) + self.offset
 
 
+class OwnOrder(DataLoader):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
 def set_offset(worker):
     get_worker_info().dataset.offset += 100
 
@@ -142,6 +148,47 @@ def test_tracking_again_hands_the_loader_to_the_new_criterion(criterion, loader)
     assert_filed(criterion, 0)
 
 
+def test_two_criteria_track_one_loader(criterion, loader):
+    second = make_criterion()
+    for logits, labels in second.track(loader):
+        criterion(logits, labels)
+        second(logits, labels)
+        with refused(RuntimeError, "already recorded"):
+            criterion(logits, labels)
+    assert_filed(criterion, 1)
+    assert_filed(second, 1)
+
+
+def test_two_criteria_may_take_turns_and_be_copied(criterion, loader):
+    second = make_criterion()
+    first, second, both = pickle.loads(pickle.dumps((criterion, second, second.track(loader))))
+    for batch, current in zip(both, itertools.cycle([first, second])):
+        current(*batch)
+    assert (first.visits.sum(), second.visits.sum()) == (6, 4)
+    assert_filed(first, 1 - second.visits)
+
+
+def test_tracking_again_does_not_keep_an_earlier_criterion_alive(criterion):
+    earlier = make_criterion()
+    loader, reference = criterion.track(earlier.track(make_loader())), weakref.ref(earlier)
+    train(earlier, loader)
+    del earlier
+    assert reference() is None
+    train(criterion, loader)
+    assert_filed(criterion, 1)
+
+
+def test_a_reindexed_table_takes_the_new_data_set(criterion, loader):
+    train(criterion, loader)
+    kept = [9, 2, 4]
+    criterion.reindex(kept)
+    with refused(ValueError, "10 samples, but num_samples=3"):
+        iter(loader)
+    train(criterion, criterion.track(make_loader(Subset(DATASET, kept))))
+    assert criterion.visits.tolist() == [2] * 3
+    torch.testing.assert_close(criterion.ema, LOGITS[kept].softmax(1))
+
+
 def test_worker_init_fn_reaches_the_data_set(criterion):
     plain = DataLoader(Offset([1, 2]), 2, num_workers=1, worker_init_fn=set_offset)
     assert next(iter(criterion.track(plain))).tolist() == [101, 102]
@@ -181,18 +228,21 @@ def test_set_epoch_reaches_the_sampler():
 
 
 @pytest.mark.usefixtures("rank_0_of_2")
-def test_a_shared_table_needs_a_distributed_sampler(criterion):
-    sampler = DistributedSampler(DATASET)
-    criterion.track(DataLoader(DATASET, 2, sampler=sampler))
-    criterion.track(DataLoader(DATASET, batch_sampler=BatchSampler(sampler, 2, False)))
-    make_criterion(sync=False).track(make_loader())
-    with refused(ValueError, "needs a DistributedSampler.*RandomSampler"):
-        criterion.track(make_loader())
+def test_a_shared_table_refuses_what_may_be_a_shard(criterion):
+    half = Subset(DATASET, range(5))
+    sampler = DistributedSampler(half)
+    criterion.track(DataLoader(half, 2, sampler=sampler))
+    criterion.track(DataLoader(half, batch_sampler=BatchSampler(sampler, 2, False)))
+    make_criterion(sync=False).track(make_loader(half))
+    criterion.track(make_loader())
+    with refused(ValueError, "5 of num_samples=10 samples, so it may be a shard"):
+        criterion.track(make_loader(half))
 
 
-def test_a_job_that_starts_after_track_is_checked_too(loader, request):
+def test_a_job_that_starts_after_track_is_checked_too(criterion, request):
+    loader = criterion.track(make_loader(Subset(DATASET, range(5))))
     request.getfixturevalue("rank_0_of_2")
-    with refused(ValueError, "needs a DistributedSampler"):
+    with refused(ValueError, "may be a shard"):
         iter(loader)
 
 
@@ -200,9 +250,8 @@ def test_a_job_that_starts_after_track_is_checked_too(loader, request):
     ("plain", "error_type", "cause"),
     [
         (list(DATASET), TypeError, "plain DataLoader, got list"),
-        (type("Custom", (DataLoader,), {})(DATASET), TypeError, "plain DataLoader, got Custom"),
+        (OwnOrder(DATASET), TypeError, "plain DataLoader, got OwnOrder"),
         (DataLoader(ChainDataset([])), TypeError, "map-style.*ChainDataset"),
-        (make_loader(collate_fn=sorted), ValueError, "default collation.*sorted"),
         (make_loader(range(11)), ValueError, "11 samples, but num_samples=10"),
     ],
 )
@@ -250,6 +299,16 @@ def test_recording_twice_is_refused_and_the_loop_can_go_on(criterion, loader):
         criterion(logits, labels)
         with refused(RuntimeError, "already recorded.*record=False"):
             criterion(-logits, labels)
+    assert_filed(criterion, 1)
+
+
+def test_a_call_that_failed_can_be_tried_again(criterion, loader):
+    for logits, labels in loader:
+        with pytest.raises(IndexError):
+            criterion(logits, labels + 100)
+        with pytest.raises(ValueError, match="num_classes"):
+            criterion(logits[:, :2], labels)
+        criterion(logits, labels)
     assert_filed(criterion, 1)
 
 

@@ -54,12 +54,36 @@ def test_behind_timms_prefetcher_nothing_is_filed(batch_size):
     assert_filed(criterion, 0)
 
 
-def test_timms_prefetcher_cannot_be_tracked():
-    with pytest.raises(TypeError, match=r"got PrefetchLoader.*IndexedDataset"):
+def test_timms_prefetcher_needs_a_lookahead():
+    with pytest.raises(TypeError, match=r"got PrefetchLoader.*lookahead.*IndexedDataset"):
         make_criterion().track(timm_prefetcher(make_loader()))
 
 
-def test_accelerate_is_refused_on_either_side_of_track():
+@pytest.mark.parametrize("is_outside", [True, False])
+def test_timms_prefetcher_with_a_lookahead(is_outside):
+    criterion = make_criterion()
+    plain = make_loader(TensorDataset(LOGITS.view(SAMPLES, CLASSES, 1, 1), LABELS))
+    if is_outside:
+        loader = criterion.track(timm_prefetcher(plain), lookahead=1)
+    else:
+        loader = timm_prefetcher(criterion.track(plain, lookahead=1))
+    assert (len(loader), loader.sampler, loader.mixup_enabled) == (3, plain.sampler, False)
+    for images, labels in loader:
+        criterion(images.flatten(1), labels)
+    criterion.refresh(nn.Flatten(), loader)
+    assert_filed(criterion, 2)
+
+
+def test_accelerates_loader_with_a_lookahead():
+    from accelerate.data_loader import prepare_data_loader
+
+    criterion = make_criterion()
+    for batch in criterion.track(prepare_data_loader(make_loader()), lookahead=1):
+        criterion(*batch)
+    assert_filed(criterion, 1)
+
+
+def test_accelerate_is_refused_without_a_lookahead():
     from accelerate.data_loader import prepare_data_loader
 
     criterion = make_criterion()

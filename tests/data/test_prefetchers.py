@@ -1,0 +1,229 @@
+"""With a lookahead, each row still reaches its own sample, or the call is refused."""
+
+import copy
+import itertools
+import pickle
+import queue
+import threading
+from collections import deque
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.filing import (
+    CLASSES,
+    LOGITS,
+    SAMPLES,
+    assert_filed,
+    make_criterion,
+    make_loader,
+)
+
+
+class Draining:
+    """Stops drawing at the loader's end, and then empties its queue."""
+
+    def __init__(self, loader, depth):
+        self.loader, self.depth = loader, depth
+
+    def __iter__(self):
+        waiting = deque()
+        for batch in self.loader:
+            waiting.append(batch)
+            if len(waiting) > self.depth:
+                yield waiting.popleft()
+        yield from waiting
+
+
+class Polling(Draining):
+    """Is its own iterator, and tries to draw at every step."""
+
+    def __iter__(self):
+        self.batches = iter(self.loader)
+        self.waiting = deque(next(self.batches, None) for _ in range(self.depth))
+        return self
+
+    def __next__(self):
+        self.waiting.append(next(self.batches, None))
+        if self.waiting[0] is None:
+            raise StopIteration
+        return self.waiting.popleft()
+
+
+class Threaded(Draining):
+    def __iter__(self):
+        def fill():
+            for batch in itertools.chain(self.loader, [None]):
+                waiting.put(batch)
+
+        waiting = queue.Queue(self.depth - 1)  # the thread holds one more
+        threading.Thread(target=fill, daemon=True).start()
+        return iter(waiting.get, None)
+
+
+def outside(criterion, kind, depth, lookahead, **options):
+    return criterion.track(kind(make_loader(**options), depth), lookahead=lookahead)
+
+
+def inside(criterion, kind, depth, lookahead, **options):
+    return kind(criterion.track(make_loader(**options), lookahead=lookahead), depth)
+
+
+either_side = pytest.mark.parametrize("build", [outside, inside])
+either_kind = pytest.mark.parametrize("kind", [Draining, Polling])
+
+
+def assert_own_targets(criterion, logits, labels):
+    torch.testing.assert_close(criterion.targets(labels), logits.softmax(1))
+
+
+@pytest.fixture
+def filled():
+    criterion = make_criterion(gamma=1.0)
+    criterion.observe(LOGITS, torch.arange(SAMPLES))
+    return criterion
+
+
+@either_side
+@either_kind
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("batch_size", [1, 4, SAMPLES], ids=["long", "short", "one batch"])
+def test_rows_are_recorded_under_their_samples(build, kind, depth, batch_size):
+    criterion = make_criterion()
+    loader = build(criterion, kind, depth, depth, batch_size=batch_size)
+    for _ in range(2):
+        for batch in loader:
+            criterion(*batch)
+    criterion.refresh(nn.Identity(), loader)
+    assert_filed(criterion, 3)
+
+
+@either_side
+@either_kind
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("calls", ["t", "tt", "rt", "tr", "trt"])
+def test_targets_are_those_of_the_batch(filled, build, kind, depth, calls):
+    for batch in build(filled, kind, depth, depth, batch_size=2):
+        for call in calls:
+            filled(*batch) if call == "r" else assert_own_targets(filled, *batch)
+    assert_filed(filled, 1 + ("r" in calls))
+
+
+@pytest.mark.parametrize("extra_at", [0, 3])
+def test_uneven_calls_at_an_epochs_end_need_the_prefetcher_itself(filled, extra_at):
+    def run(loader, call):
+        for step, batch in enumerate(loader):
+            for _ in range(1 + (step == extra_at)):
+                call(*batch)
+
+    run(outside(filled, Draining, 2, 2, batch_size=2), lambda *b: assert_own_targets(filled, *b))
+    with pytest.raises(RuntimeError, match=r"same number of calls.*the prefetcher itself"):
+        run(inside(filled, Draining, 2, 2, batch_size=2), lambda _, y: filled.targets(y))
+
+
+@pytest.mark.parametrize(
+    ("build", "depth", "lookahead", "cause"),
+    [
+        (inside, 1, 0, "last one was unused.*lookahead"),
+        (inside, 2, 1, "last one was unused.*lookahead"),
+        (inside, 0, 1, "lookahead=1, but the loader is only 0"),
+        (inside, 1, 2, "lookahead=2, but the loader is only 1"),
+        (outside, 2, 1, "lookahead=1, but the prefetcher is 2"),
+    ],
+)
+def test_a_wrong_lookahead_is_refused_before_any_row(build, depth, lookahead, cause):
+    criterion = make_criterion(check_labels=False)
+    loader = build(criterion, Draining, depth, lookahead, batch_size=2)
+    with pytest.raises(RuntimeError, match=f"(?s){cause}"):
+        [criterion(*batch) for batch in loader]
+    assert_filed(criterion, 0)
+
+
+@pytest.mark.parametrize(("lookahead", "error"), [(-1, ValueError), (1.0, TypeError)])
+def test_a_lookahead_is_a_count(lookahead, error):
+    with pytest.raises(error, match=f"lookahead must be.*{lookahead}"):
+        make_criterion().track(make_loader(), lookahead=lookahead)
+
+
+def test_a_prefetcher_with_a_thread():
+    criterion = make_criterion()
+    with torch.no_grad():
+        batches = iter(inside(criterion, Threaded, 2, 2, batch_size=SAMPLES))
+        batch = next(batches)
+    with pytest.raises(RuntimeError, match=r"another thread.*the prefetcher itself"):
+        criterion(*batch)
+    for batch in outside(criterion, Threaded, 2, 2, batch_size=1):
+        criterion(*batch)
+    assert_filed(criterion, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda batches: batches[1:], r"drew 1 batch\(es\) that it never yielded"),
+        (lambda batches: batches * 2, "yielded a batch that it did not draw"),
+    ],
+    ids=["dropped", "repeated"],
+)
+def test_a_prefetcher_must_yield_each_batch_once(change, cause):
+    class Changing(Draining):
+        def __iter__(self):
+            return iter(change(list(self.loader)))
+
+    with pytest.raises(RuntimeError, match=cause):
+        list(outside(make_criterion().eval(), Changing, 3, 3))
+
+
+@either_side
+def test_peeking_breaking_refreshing_and_evaluating(build):
+    criterion = make_criterion()
+    loader = build(criterion, Draining, 1, 1, shuffle=False)
+    next(iter(loader))
+    for batch in loader:
+        criterion(*batch)
+        break
+    with pytest.raises(ValueError, match="no tracked batch"):
+        criterion(*batch)
+    for batch in loader:
+        criterion.refresh(nn.Identity(), loader)
+        criterion(*batch)
+        with torch.no_grad():
+            assert len(list(loader)) == 3
+    assert_filed(criterion, [5] * 4 + [4] * 6)
+
+
+def test_refresh_goes_through_a_prefetcher_that_changes_its_batches():
+    class Negating(Draining):
+        def __iter__(self):
+            return ((-logits, labels) for logits, labels in super().__iter__())
+
+    criterion = make_criterion()
+    criterion.refresh(nn.Identity(), inside(criterion, Negating, 1, 1))
+    torch.testing.assert_close(criterion.ema, (-LOGITS).softmax(1))
+
+
+@either_side
+def test_two_criteria_behind_one_prefetcher(build):
+    first, second = make_criterion(), make_criterion()
+    loader = second.track(build(first, Draining, 2, 2, batch_size=2), lookahead=2)
+    for batch in loader:
+        first(*batch)
+        second(*batch)
+    assert_filed(first, 1)
+    assert_filed(second, 1)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_tracked_prefetcher_keeps_its_class_and_can_be_copied(clone):
+    criterion, plain = make_criterion(), Draining(make_loader(), 1)
+    twin, loader = clone((criterion, criterion.track(plain, lookahead=1)))
+    assert isinstance(loader, Draining)
+    assert (loader.depth, loader.loader.batch_size) == (1, 4)
+    for batch in loader:
+        twin(*batch)
+    assert_filed(twin, 1)
+    assert next(iter(plain))[0].shape == (4, CLASSES)
+    loader.loader = make_loader()
+    with pytest.raises(TypeError, match="'loader' has been replaced"):
+        iter(loader)
