@@ -2,11 +2,17 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
+from softtarget_ext import IndexedDataset
 from tests.support.docs import python_blocks, run_page
+from tests.support.libraries import needs
+
+pytestmark = pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning")
 
 PAGE = "docs/recipes.md"
 
@@ -49,6 +55,7 @@ def entropy(logits):
 
 
 def test_the_page_runs_from_top_to_bottom_and_trains():
+    needs("timm")
     names = run_page(PAGE)
     assert F.cross_entropy(names["model"](names["images"]), names["labels"]) < 0.5
 
@@ -105,23 +112,57 @@ def test_hard_bootstrapping():
     r.assert_descended(row_losses(logits, r.blend(label)).mean())
 
 
-@pytest.mark.parametrize("heading", ["Mixup", "CutMix"])
-def test_mixed_images_mix_the_targets_and_are_not_recorded(heading):
-    r = Recipe("Mixed images", heading)
-    mix = getattr(r, heading.lower())
-    for _ in range(5):
-        mixed, share = mix(torch.ones(2, 1, 8, 8), torch.zeros(2, 1, 8, 8))
-        torch.testing.assert_close(mixed.mean(), share)
+def test_early_learning_regularisation():
+    r = Recipe("Early-learning regularisation")
+    assert (r.criterion.visits == r.criterion.burn_in + r.EPOCHS).all()
+    logits, average = r.before(r.x), r.criterion.ema[r.index]
+    assert not torch.allclose(average, logits.softmax(1), atol=1e-3)
+    penalty = torch.log1p(-torch.einsum("bc,bc->b", average, logits.softmax(1)))
+    r.assert_descended((row_losses(logits, r.label()) + 3 * penalty).mean())
 
-    def spy(x, other):
-        r.index = torch.cdist(x.flatten(1), r.images.flatten(1)).argmin(1)
-        r.y, (r.x, r.share) = r.labels[r.index], mix(x, other)
-        return r.x, r.share
 
-    r.criterion = r.train_mixed(spy)
-    assert r.criterion.visits.tolist() == [r.criterion.burn_in + 1] * r.N  # the one refresh
-    target = r.share * r.blend() + (1 - r.share) * r.blend().flip(0)
-    r.assert_descended(row_losses(r.before(r.x), target).mean())
+def test_temporal_ensembling_aims_at_the_earlier_epochs():
+    r = Recipe("Unlabelled samples", "Temporal ensembling")
+    logits = r.before(r.x)
+    earlier = (r.criterion.ema[r.index] - 0.4 * logits.softmax(1).detach()) / 0.6
+    distance = (logits.softmax(1) - earlier).square().mean(1)
+    assert distance.min() > 0
+    r.assert_descended((row_losses(logits, r.label()) + 7.5 * distance).mean())
+
+
+def binary_losses(logits, target):
+    return -(target * F.logsigmoid(logits) + (1 - target) * F.logsigmoid(-logits))
+
+
+@pytest.mark.parametrize(
+    ("heading", "losses", "smoothing"),
+    [
+        ("torchvision's mixup and CutMix", row_losses, 0.0),
+        ("timm's mixup and binary cross-entropy", binary_losses, 0.1),
+        ("A mixer that takes only integer labels", row_losses, 0.0),
+    ],
+)
+def test_mixed_images_mix_the_targets_and_are_not_recorded(heading, losses, smoothing):
+    needs("timm")
+    np.random.seed(0)
+    names = run_page(PAGE, headings=["Set-up"])
+    # Sample i is all ones in channel i, so a mixed image's channel means are its shares.
+    images = torch.eye(64)[:, :, None, None].expand(-1, -1, 8, 8)
+    dataset = IndexedDataset(TensorDataset(images, names["labels"]))
+    pooled = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    model, steps = torch.nn.Sequential(pooled, torch.nn.Linear(64, 4)), []
+    pooled.register_forward_hook(lambda _, __, shares: names.update(shares=shares))
+    names |= {"model": model, "loader": DataLoader(dataset, 16, shuffle=True)}
+    names["descend"] = lambda loss: steps.append((loss, names["shares"]))
+    criterion = run_page(PAGE, names, headings=["Mixed images", heading])["criterion"]
+
+    assert (criterion.visits == criterion.burn_in + 1).all()  # the one refresh
+    torch.testing.assert_close(criterion.ema, model(images).softmax(1))
+    label = (1 - smoothing) * F.one_hot(names["labels"]) + smoothing / 4
+    assert any(shares.amax(1).min() < 0.9 for _, shares in steps[8:])
+    for step, (loss, shares) in enumerate(steps):
+        target = label if step < 8 else 0.5 * criterion.ema + 0.5 * label
+        torch.testing.assert_close(loss, losses(model[1](shares), shares @ target).mean())
 
 
 def test_adversarial_training():
