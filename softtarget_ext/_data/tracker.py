@@ -36,6 +36,11 @@ which of them it gets next.
   - To evaluate, put the whole loop under torch.no_grad(), or call criterion.eval() first.
   - To peek, use next(iter(loader)), which keeps no iterator alive."""
 
+_LEFT_OVER = f"""\
+the last epoch's final batch was drawn and never used. Unless the loop left it on purpose, \
+lookahead is too large and a skipped batch hid that, so every call got an earlier batch's samples: \
+lower it, or {TRACK_PREFETCHER}."""
+
 
 class TrackingCriterion(Criterion, Protocol):
     _tracker: "Tracker"
@@ -90,7 +95,12 @@ class Tracker:
     def check_draw(self, drawing: Window, is_training: bool) -> None:
         """Refuse to pass over an unused batch; in evaluation, refuse only a later training call."""
         last = self.window
-        if last is None or last.is_exhausted or last.current is None or last.current.claims:
+        if last is None or last.current is None or last.current.claims:
+            return
+        if last.is_exhausted and (is_training or not last.claimed_by):
+            # A prefetcher's loop has ended, with no draw to show it.
+            if last.has_unused_full_batch:
+                self.warn_once(_LEFT_OVER)
             return
         last.is_in_step = drawing.is_in_step = False
         if is_training and not last.current.is_seen:

@@ -36,6 +36,7 @@ class Window:
         self.claimed_by: set[int] = set()  # ids of trackers
         self._claim_counts: set[int] = set()  # of the finished batches
         self._has_advanced_by_count = False
+        self._largest_batch = 0
 
     @property
     def current(self) -> DrawnBatch | None:
@@ -47,7 +48,16 @@ class Window:
     def is_over(self) -> bool:
         return self.is_exhausted and not self.batches
 
+    @property
+    def has_unused_full_batch(self) -> bool:
+        """Whether a training loop left the epoch's last batch, though it is not a short one."""
+        if not (self.is_exhausted and self.claimed_by and self.batches):
+            return False
+        last = self.batches[-1]
+        return not last.claims and last.samples.numbers.size == self._largest_batch
+
     def push(self, samples: Samples) -> None:
+        self._largest_batch = max(self._largest_batch, samples.numbers.size)
         if self.current is not None:
             self._advance()
         self.batches.append(DrawnBatch(samples))

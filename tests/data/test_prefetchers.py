@@ -193,6 +193,27 @@ def test_peeking_breaking_refreshing_and_evaluating(build):
     assert_filed(criterion, [5] * 4 + [4] * 6)
 
 
+@either_side
+def test_a_short_last_batch_may_be_skipped(build):
+    criterion = make_criterion()
+    loader = build(criterion, Draining, 1, 1, shuffle=False)
+    for logits, labels in itertools.chain(loader, loader):
+        if len(labels) == 4:
+            criterion(logits, labels)
+    assert_filed(criterion, [2] * 8 + [0] * 2)
+
+
+def test_an_evaluation_loop_does_not_replace_the_last_batch():
+    criterion = make_criterion()
+    batches = iter(inside(criterion, Draining, 1, 1, batch_size=5))
+    criterion(*next(batches))
+    last = next(batches)
+    with torch.no_grad():
+        list(inside(criterion, Draining, 1, 1, shuffle=False, batch_size=5, sampler=range(5)))
+    with pytest.raises(RuntimeError, match="ran ahead"):
+        criterion(*last)
+
+
 def test_refresh_goes_through_a_prefetcher_that_changes_its_batches():
     class Negating(Draining):
         def __iter__(self):

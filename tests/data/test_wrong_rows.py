@@ -58,6 +58,12 @@ def train(criterion, loader, epochs=4):
             criterion(*batch)
 
 
+def without_first_batch(loader, epochs):
+    """Makes the same draws as a prefetcher that reads one batch ahead."""
+    for _ in range(epochs):
+        yield from itertools.islice(loader, 1, None)
+
+
 @contextlib.contextmanager
 def warns(pattern):
     """As ``pytest.warns``, with other warnings allowed."""
@@ -126,9 +132,17 @@ def test_the_label_check_catches_a_tracked_collate_fn(draws, collate_fn):
 def test_the_label_check_catches_a_wrong_lookahead(draws):
     criterion = make_criterion(draws=draws)
     loader = criterion.track(make_loader(batch_size=2), lookahead=1)
-    with pytest.warns(SoftTargetWarning, match=LABEL_CHECK):
-        # Skipping the first batch makes the same draws as reading one ahead.
-        train(criterion, itertools.chain(*(itertools.islice(loader, 1, None) for _ in "abc")), 1)
+    with warns("had label"):
+        train(criterion, without_first_batch(loader, epochs=3), epochs=1)
+
+
+def test_a_wrong_lookahead_is_reported_where_the_label_check_is_blind():
+    criterion = make_criterion()
+    criterion.observe(LOGITS, torch.arange(SAMPLES))
+    loader = criterion.track(make_loader(batch_size=2), lookahead=1)
+    with warns("lookahead is too large"):
+        for _, labels in without_first_batch(loader, epochs=3):
+            criterion.targets(labels)
 
 
 @pytest.mark.parametrize("collate_fn", [sorted_in_place, mixed, with_second_labels])
