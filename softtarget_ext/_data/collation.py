@@ -30,11 +30,14 @@ def integer_columns(items: Any) -> list[list[int]]:
 
 def reorders_labels(columns: list[list[int]], batch: Any) -> bool:
     """Whether the batch holds one of ``columns`` in another order."""
-    return any(
-        found not in columns and sorted(found) == sorted(column)
-        for column in columns
-        for found in _integer_vectors(batch, len(column))
-    )
+    for column in columns:
+        vectors = _integer_vectors(batch, len(column))
+        # Beside intact binary labels, an unrelated flag is often a permutation of them by chance.
+        if column in vectors and len(set(column)) <= 2:
+            continue
+        if any(found not in columns and sorted(found) == sorted(column) for found in vectors):
+            return True
+    return False
 
 
 def mixes_labels(columns: list[list[int]], batch: Any) -> bool:

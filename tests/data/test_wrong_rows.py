@@ -83,6 +83,16 @@ def test_a_collate_fn_that_keeps_its_rows(collate_fn):
     assert_filed(criterion, 5)
 
 
+def test_a_flag_that_a_collate_fn_adds_is_not_taken_for_reordered_labels():
+    criterion = make_criterion()
+    loader = DataLoader(
+        DATASET, 2, collate_fn=lambda items: (*stacked(items), torch.tensor([1, 0]))
+    )
+    for logits, labels, _ in criterion.track(loader):
+        criterion(logits, labels)
+    assert_filed(criterion, 1)
+
+
 def test_a_data_set_that_collates_its_own_batches():
     class Batched(list):
         def __getitems__(self, keys):
