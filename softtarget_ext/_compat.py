@@ -76,6 +76,10 @@ def is_traced_without_guards() -> bool:
     return bool(_jit_trace()) or get_proxy_mode() is not None
 
 
+def is_jit_tracing() -> bool:
+    return not torch.compiler.is_compiling() and bool(_jit_trace())
+
+
 def is_in_backward() -> bool:
     return bool(_graph_task_id() != -1)
 

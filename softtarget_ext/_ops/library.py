@@ -50,7 +50,7 @@ def needs_dispatcher(tensor: Tensor) -> bool:
 
 def refuse_jit_trace(call: str) -> None:
     """The JIT drops an operator that has no outputs, whatever it writes."""
-    if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+    if _compat.is_jit_tracing():
         raise RuntimeError(
             f"torch.jit.trace would drop what {call} writes to the table: use torch.export"
         )

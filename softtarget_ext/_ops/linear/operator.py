@@ -60,7 +60,7 @@ class _HeadFunction(torch.autograd.Function):
     def forward(ctx: Any, keywords: dict[str, Any], *tensors: Any) -> tuple[Tensor, ...]:
         ctx.needs = [tensor is not None and tensor.requires_grad for tensor in _head_of(*tensors)]
         ctx.dtypes = [getattr(tensor, "dtype", None) for tensor in _head_of(*tensors)]
-        ctx.keywords, ctx.inputs, ctx.is_spent = keywords, len(tensors), False
+        ctx.keywords, ctx.input_count, ctx.is_spent = keywords, 1 + len(tensors), False
         ctx.recomputes = keywords["reduction"] == "none" or keywords["dtype"] is torch.float16
         if not ctx.recomputes:
             needs = [a or b for a, b in zip(ctx.needs, keywords["needs"], strict=True)]
@@ -82,7 +82,7 @@ class _HeadFunction(torch.autograd.Function):
                 "logits and call the criterion on them"
             )
         if upstream is None:
-            return (None,) * (1 + ctx.inputs)
+            return (None,) * int(ctx.input_count)
         factor = upstream * scale
         if ctx.recomputes:
             *operands, _no_upstream = saved
@@ -97,7 +97,7 @@ class _HeadFunction(torch.autograd.Function):
             gradient.to(dtype) if is_needed else None
             for gradient, dtype, is_needed in zip(gradients, ctx.dtypes, ctx.needs, strict=True)
         ]
-        return None, *results, *[None] * (ctx.inputs - len(results))
+        return None, *results, *[None] * (ctx.input_count - 1 - len(results))
 
 
 def _head_of(input: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> list[Tensor | None]:
