@@ -11,11 +11,11 @@ namespace {
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch would be blamed for it
+  cudaGetLastError();  // clears the error, which the next launch would otherwise report
   throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
-// Makes the stream's device current while it lives, and launches on the stream's stream.
+// Launches kernels on a stream. The stream's device is current for the launcher's lifetime.
 class Launcher {
  public:
   explicit Launcher(Stream stream) : stream_(stream) {
@@ -28,7 +28,8 @@ class Launcher {
   }
 
   template <typename... Parameters, typename... Arguments>
-  void operator()(void (*kernel)(Parameters...), Shape shape, const Arguments&... arguments) const {
+  void operator()(void (*kernel)(Parameters...), LaunchShape shape,
+                  const Arguments&... arguments) const {
     const dim3 block(shape.group_size, shape.groups_per_block);
     kernel<<<shape.blocks, block, 0, static_cast<cudaStream_t>(stream_.handle)>>>(arguments...);
     check(cudaGetLastError());

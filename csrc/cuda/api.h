@@ -1,4 +1,4 @@
-// The CUDA kernels as the rest of the module sees them. Nothing here waits for the device.
+// The host interface of the CUDA kernels. No function here synchronises with the device.
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@ namespace softtarget::cuda {
 
 struct Stream {
   int device;
-  void* handle;
+  void* handle;  // a cudaStream_t
 };
 
 // Device memory, [rows] each.
@@ -17,7 +17,7 @@ struct Workspace {
   int32_t* previous;  // see links.h
   int32_t* next;
   float* losses;
-  float* shares;  // of the mean's divisor
+  float* shares;  // each row's term of the mean's divisor
 };
 
 // Why the kernels cannot run on this device; empty if they can.

@@ -1,4 +1,4 @@
-// One thread's part of a row, or of a chunk of a long row: loaded into registers, then swept.
+// One thread's part of a chunk of a row in the dense kernel, held in registers.
 #pragma once
 
 #include "../rule.h"
@@ -7,8 +7,8 @@
 
 namespace softtarget::cuda {
 
-// Hides where a value came from. The compiler would otherwise keep what it derives from a thread's
-// position, such as a label for each class, from one sweep to the next, in registers that it lacks.
+// An optimisation barrier. Without it the compiler keeps values derived from the thread's position,
+// such as each class's label, live from one sweep to the next, and spills registers.
 SOFTTARGET_INLINE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -19,7 +19,7 @@ struct RowView {
   const Forward& call;
   const Constants& constants;
   Visit visit;
-  int64_t in_batch;  // where the row starts in the logits, probabilities and gradient
+  int64_t batch_offset;  // where the row starts in the logits, probabilities and gradient
   float* average;
   int label;
 };
@@ -29,10 +29,10 @@ struct RowView {
 template <typename T, typename Tiling, bool kHasOptions>
 class Chunk {
  public:
-  // Nothing here uses what it loads, so the whole chunk is in flight at once.
+  // No loaded value is used here, so all of the chunk's loads are in flight at once.
   SOFTTARGET_INLINE Chunk(const RowView& row, int first)
       : row_(row), first_(first), remaining_(row.call.batch.classes - first) {
-    const T* const logits = static_cast<const T*>(row.call.batch.logits) + row.in_batch + first;
+    const T* const logits = static_cast<const T*>(row.call.batch.logits) + row.batch_offset + first;
     const int stored_remaining = row.visit.reads_table ? remaining_ : 0;
     Tiling::for_each_pack([&](int pack, int offset) {
       logits_[pack] = filled_pack<kWidth, T>(-INFINITY);
@@ -43,7 +43,7 @@ class Chunk {
     });
   }
 
-  SOFTTARGET_INLINE float largest_logit() const {
+  SOFTTARGET_INLINE float max_logit() const {
     float largest = -FLT_MAX;
     Tiling::for_each_pack([&](int pack, int) {
       for (const T logit : logits_[pack].values) largest = fmaxf(largest, logit);
@@ -51,7 +51,7 @@ class Chunk {
     return largest;
   }
 
-  // The sums of rule.h over logits less `shift`. Their exponentials are kept for write().
+  // The sums of rule.h over `logit - shift`. The exponentials are kept for write().
   SOFTTARGET_INLINE RowSums<float> exponentiate(float shift) {
     RowSums<float> sums = {};
     Tiling::for_each_pack([&](int pack, int offset) {
@@ -66,7 +66,7 @@ class Chunk {
     return sums;
   }
 
-  // Writes the average and the gradient. Returns the largest of these averages.
+  // Writes the average and the gradient. Returns this thread's largest average.
   SOFTTARGET_INLINE float write(const RowResult& result) {
     first_ = opaque(first_);
     remaining_ = opaque(remaining_);
@@ -74,20 +74,20 @@ class Chunk {
     const float scale = result.is_finite ? row_.constants.scale : NAN;
     const int average_remaining = row_.visit.writes_table && result.is_finite ? remaining_ : 0;
     const int gradient_remaining = gradients ? remaining_ : 0;
-    auto* const own_gradient = gradients ? gradients + row_.in_batch + first_ : nullptr;
-    float largest_average = 0;
+    auto* const own_gradient = gradients ? gradients + row_.batch_offset + first_ : nullptr;
+    float max_average = 0;
     Tiling::for_each_pack([&](int pack, int offset) {
       Pack<float, kWidth> average;
       Pack<GradientOf<T>, kWidth> gradient;
       for_each_column(pack, offset, [&](int i, auto column) {
         average.values[i] = result.mix(row_.visit.average, column);
         gradient.values[i] = result.gradient(row_.visit.target, scale, column);
-        largest_average = fmaxf(largest_average, average.values[i]);
+        max_average = fmaxf(max_average, average.values[i]);
       });
       if (offset < average_remaining) store_pack(row_.average + first_ + offset, average);
       if (offset < gradient_remaining) store_pack(own_gradient + offset, gradient);
     });
-    return largest_average;
+    return max_average;
   }
 
  private:
@@ -104,7 +104,7 @@ class Chunk {
                                                           : 0;
     }
     if (const float* given = row_.call.batch.probabilities; kHasOptions && given && is_inside) {
-      label = load_pack<kWidth>(given + row_.in_batch + first_ + offset);
+      label = load_pack<kWidth>(given + row_.batch_offset + first_ + offset);
       for (float& value : label.values) value = floor + label_scale * value;
     }
     if (const float* weights = row_.call.rule.weight; kHasOptions && weights && is_inside) {

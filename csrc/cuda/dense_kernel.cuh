@@ -1,4 +1,4 @@
-// The fused pass: update, blend, loss and gradient, with a group of threads for each row.
+// The fused pass over a dense table: update, blend, loss and gradient, one thread group to a row.
 //
 // A group sweeps its row twice, for the sums of rule.h and then to write. A row that fits in the
 // group's registers is read from memory once; a longer one is read again, mostly from the cache.
@@ -18,18 +18,18 @@
 
 namespace softtarget::cuda {
 
-// A long row's sums, over logits shifted by the largest seen so far.
+// The online softmax: a row's sums, over logits shifted by the largest seen so far.
 struct RunningSums {
   RowSums<float> sums = {};
-  float largest = -FLT_MAX;  // not -inf, or a chunk of masked classes would give -inf - -inf
+  float max = -FLT_MAX;  // not -inf, or a chunk of masked classes would give -inf - -inf
 
-  SOFTTARGET_INLINE void raise_largest(float to) {
-    const float change = largest - to, decay = __expf(change);
+  SOFTTARGET_INLINE void raise_max(float to) {
+    const float change = max - to, decay = __expf(change);
     sums.exp *= decay;
     sums.fixed_dot += weighted(sums.fixed_mass, change);
     sums.live_mass *= decay;
     sums.live_dot = weighted(decay, sums.live_dot) + weighted(sums.live_mass, change);
-    largest = to;
+    max = to;
   }
 };
 
@@ -40,39 +40,39 @@ SOFTTARGET_INLINE RowResult finish_in_group(const Mix& target, const RowSums<flo
   return finish_row(target, {all[0], all[1], all[2], all[3], all[4]});
 }
 
-// Takes one row. `largest_average` becomes the largest of this thread's averages.
+// Processes one row. `max_average` is set to this thread's largest average.
 template <typename T, typename Tiling, bool kHasOptions>
-SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& largest_average) {
+SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
   using Group = typename Tiling::Group;
   int first = opaque(Tiling::first_class());
   if constexpr (Tiling::kFitsInRegisters) {
     Chunk<T, Tiling, kHasOptions> whole(row, first);
-    const RowSums<float> sums = whole.exponentiate(Group::largest(whole.largest_logit()));
+    const RowSums<float> sums = whole.exponentiate(Group::max(whole.max_logit()));
     const RowResult result = finish_in_group<Group>(row.visit.target, sums);
-    largest_average = whole.write(result);
+    max_average = whole.write(result);
     return result;
   } else {
     RunningSums running;
 #pragma unroll 1
     for (; first < row.call.batch.classes; first += Tiling::chunk_size()) {
       Chunk<T, Tiling, kHasOptions> chunk(row, first);
-      running.raise_largest(fmaxf(running.largest, chunk.largest_logit()));
-      running.sums.add(chunk.exponentiate(running.largest));
+      running.raise_max(fmaxf(running.max, chunk.max_logit()));
+      running.sums.add(chunk.exponentiate(running.max));
     }
-    running.raise_largest(Group::largest(running.largest));
+    running.raise_max(Group::max(running.max));
     const RowResult result = finish_in_group<Group>(row.visit.target, running.sums);
-    // From the end, since the cache is likeliest to hold what was read last.
+    // Backwards, because the chunks that were read last are the likeliest to be in L2.
 #pragma unroll 1
     for (first -= Tiling::chunk_size(); first >= 0; first -= Tiling::chunk_size()) {
       Chunk<T, Tiling, kHasOptions> chunk(row, first);
-      chunk.exponentiate(running.largest);
-      largest_average = fmaxf(largest_average, chunk.write(result));
+      chunk.exponentiate(running.max);
+      max_average = fmaxf(max_average, chunk.write(result));
     }
     return result;
   }
 }
 
-// What the group's first thread leaves for reduce_rows and for backward.
+// The group's first thread writes the row's values for reduce_rows and for backward.
 SOFTTARGET_INLINE void report_row(const Forward& call, const Workspace& workspace, int row,
                                   float loss, float share, float scale, float mass) {
   const Outputs& outputs = call.outputs;
@@ -96,9 +96,10 @@ SOFTTARGET_INLINE void skip_row(const Forward& call, const Workspace& workspace,
   }
 }
 
-// `is_chained` says that the links hold; without it, every row stands alone.
+// With `is_chained`, the group of a sample's first row processes all of that sample's rows in order
+// (see links.h). Without it the links are not read, and rows are independent.
 template <typename T, typename Tiling, bool kHasOptions>
-__global__ void __launch_bounds__(Tiling::kLargestBlock, Tiling::kLeastBlocks)
+__global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     dense_rows(const DenseForward call, const Constants constants, const Workspace workspace,
                bool is_chained) {
   using Group = typename Tiling::Group;
@@ -124,12 +125,12 @@ __global__ void __launch_bounds__(Tiling::kLargestBlock, Tiling::kLeastBlocks)
     float* const average = call.table.ema + sample * batch.classes;
     const int64_t start = int64_t{row} * batch.classes;
     const RowView view = {call, constants, visit, start, average, static_cast<int>(label)};
-    float largest_average = 0;
-    const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, largest_average);
+    float max_average = 0;
+    const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average);
 
     const bool is_weighted =
         call.rule.weighs_by_confidence && visit.has_average && result.is_finite;
-    const float confidence = is_weighted ? Group::largest(largest_average) : 1;
+    const float confidence = is_weighted ? Group::max(max_average) : 1;
     const float share =
         kHasOptions && batch.labels && call.rule.weight ? call.rule.weight[label] : 1;
     report_row(call, workspace, row, confidence * result.loss(), confidence * share, confidence,

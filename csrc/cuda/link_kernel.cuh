@@ -1,7 +1,8 @@
 // Links each row to the previous and next row of its sample (see links.h).
 //
-// A block puts the samples of its own tile of rows in a hash set, then streams the whole index past
-// it. That needs no zeroed global memory, and its integer atomics give one answer in any order.
+// A block puts the samples of its own rows in a hash set in shared memory, then looks up every
+// other row's sample there. That needs no zeroed global memory, and integer atomics are
+// deterministic.
 #pragma once
 
 #include "../links.h"
@@ -10,7 +11,7 @@
 
 namespace softtarget::cuda {
 
-constexpr int kTileRows = 256;
+constexpr int kLinkBlockRows = 256;
 
 class SampleSet {
  public:
@@ -46,30 +47,30 @@ SOFTTARGET_INLINE bool is_ignored(const Forward& call, int row) {
   return call.batch.labels && call.batch.labels[row] == call.rule.ignore_index;
 }
 
-// Blocks have at least kTileRows threads.
+// Blocks have at least kLinkBlockRows threads.
 __global__ void __launch_bounds__(kMaxThreads, 1)
     link_rows(const Forward call, const Workspace workspace) {
-  __shared__ SampleSet tile_samples;
+  __shared__ SampleSet own_samples;
   __shared__ int last_before[SampleSet::kSlots], first_after[SampleSet::kSlots];
-  __shared__ int slot_of[kTileRows];
+  __shared__ int slot_of[kLinkBlockRows];
   const int rows = call.batch.rows, threads = blockDim.x, thread = threadIdx.x;
-  const int begin = blockIdx.x * kTileRows, row = begin + thread;
-  const bool has_row = thread < kTileRows && row < rows;
+  const int begin = blockIdx.x * kLinkBlockRows, row = begin + thread;
+  const bool has_row = thread < kLinkBlockRows && row < rows;
 
-  // Fetched before the barrier, so that clearing hides the wait. The fused pass refuses negatives.
+  // Loaded first, so that clearing the set hides the latency. dense_rows asserts on negatives.
   const int64_t sample = has_row ? call.batch.samples[row] : -1;
   const bool is_linkable = has_row && !is_ignored(call, row) && sample >= 0;
   for (int slot = thread; slot < SampleSet::kSlots; slot += threads) {
-    tile_samples.clear(slot);
+    own_samples.clear(slot);
     last_before[slot] = kNoRow;
     first_after[slot] = rows;
   }
   __syncthreads();
 
   bool is_repeat = false;
-  const int slot = is_linkable ? tile_samples.insert(sample, is_repeat) : SampleSet::kAbsent;
-  if (thread < kTileRows) slot_of[thread] = slot;
-  const bool tile_has_repeats = __syncthreads_or(is_repeat);
+  const int slot = is_linkable ? own_samples.insert(sample, is_repeat) : SampleSet::kAbsent;
+  if (thread < kLinkBlockRows) slot_of[thread] = slot;
+  const bool block_has_repeats = __syncthreads_or(is_repeat);
 
   constexpr int kInFlight = 8;
   for (int first = thread; first < rows; first += kInFlight * threads) {
@@ -77,13 +78,13 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int other = first + i * threads;
-      const bool is_outside = other < begin || (other >= begin + kTileRows && other < rows);
+      const bool is_outside = other < begin || (other >= begin + kLinkBlockRows && other < rows);
       others[i] = is_outside ? call.batch.samples[other] : -1;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int other = first + i * threads;
-      const int found = others[i] < 0 ? SampleSet::kAbsent : tile_samples.find(others[i]);
+      const int found = others[i] < 0 ? SampleSet::kAbsent : own_samples.find(others[i]);
       if (found == SampleSet::kAbsent || is_ignored(call, other)) continue;
       if (other < begin) {
         atomicMax(&last_before[found], other);
@@ -97,8 +98,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (!has_row) return;
   int previous = is_linkable ? last_before[slot] : kNoRow;
   int next = is_linkable ? first_after[slot] : rows;
-  if (is_linkable && tile_has_repeats) {
-    for (int other = 0; other < kTileRows; ++other) {
+  if (is_linkable && block_has_repeats) {
+    for (int other = 0; other < kLinkBlockRows; ++other) {
       if (slot_of[other] != slot) continue;
       if (other < thread) previous = begin + other;
       if (other > thread && begin + other < next) next = begin + other;

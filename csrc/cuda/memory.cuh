@@ -1,4 +1,4 @@
-// Loads and stores of neighbouring classes, and of values whose type is known only at run time.
+// Vectorised loads and stores, and access to values whose type is known only at run time.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -14,9 +14,10 @@ namespace softtarget::cuda {
 template <typename T>
 using GradientOf = std::conditional_t<std::is_same_v<T, __half>, float, T>;
 
-// Four classes are 16 bytes of the table, the widest access there is.
+// The dense kernel's vector width: four classes are 16 bytes of the table, the widest access.
 constexpr int kWidePack = 4;
 
+// Consecutive values that are loaded or stored by one instruction.
 template <typename T, int kWidth>
 struct alignas(sizeof(T) * kWidth) Pack {
   T values[kWidth];

@@ -1,4 +1,4 @@
-// What follows the fused pass: the sum over rows, and backward's multiplication.
+// The loss's reduction over rows, and the backward pass, which scales the saved gradient.
 #pragma once
 
 #include "../rule.h"
@@ -9,7 +9,7 @@
 
 namespace softtarget::cuda {
 
-// One block adds the rows up in a fixed order, which floating-point atomics would not have.
+// One block sums the rows in a fixed order. Floating-point atomics would not be deterministic.
 __global__ void __launch_bounds__(kMaxThreads)
     reduce_rows(const Forward call, const Workspace workspace) {
   using Group = ThreadGroup<kWarp>;
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <typename T, typename Tiling>
-__global__ void __launch_bounds__(kSharedBlock) scale_rows(const Backward call) {
+__global__ void __launch_bounds__(kSmallBlock) scale_rows(const Backward call) {
   const int row = Tiling::Group::row();
   if (row >= call.rows) return;
   const int at = call.upstream_is_per_row ? row : 0;
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kSharedBlock) scale_rows(const Backward call) 
     const int64_t start = int64_t{row} * call.classes + first;
     const auto* const from = static_cast<const GradientOf<T>*>(call.gradient) + start;
     T* const to = static_cast<T*>(call.result) + start;
-    // `to` may be `from`, so the compiler cannot move loads above stores for itself.
+    // All loads come first: `to` may alias `from`, so the compiler cannot reorder them itself.
     Pack<GradientOf<T>, kWidth> packs[Tiling::kPacks] = {};
     Tiling::for_each_pack([&](int pack, int offset) {
       if (offset < remaining) packs[pack] = load_pack<kWidth>(from + offset);

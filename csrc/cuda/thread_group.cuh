@@ -9,11 +9,10 @@ namespace softtarget::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 1024;
-constexpr int kSharedBlock = 128;  // threads in a block of groups no larger than a warp
+constexpr int kSmallBlock = 128;  // the block size where a group is a warp or less
 
 // A block is blockDim.y groups of blockDim.x threads. A group is kLanes threads of one warp or, if
-// kLanes is a whole warp, any number of warps. It is then alone in its block, and may use its
-// barrier.
+// kLanes is 32, any number of warps. A group of several warps is a whole block.
 template <int kLanes>
 struct ThreadGroup {
   SOFTTARGET_INLINE static int size() { return kLanes < kWarp ? kLanes : blockDim.x; }
@@ -24,7 +23,7 @@ struct ThreadGroup {
     if (size() > kWarp) {
       __syncthreads();
     } else {
-      __syncwarp(lanes());
+      __syncwarp(lane_mask());
     }
   }
 
@@ -33,32 +32,33 @@ struct ThreadGroup {
     reduce(values, T{0}, [](T a, T b) { return a + b; });
   }
 
-  SOFTTARGET_INLINE static float largest(float value) {
+  SOFTTARGET_INLINE static float max(float value) {
     float values[] = {value};
     reduce(values, -FLT_MAX, [](float a, float b) { return fmaxf(a, b); });
     return values[0];
   }
 
  private:
-  // Groups in one warp go their own ways when their chains differ in length.
-  SOFTTARGET_INLINE static unsigned lanes() {
+  // Groups in one warp can diverge, so each names only its own lanes.
+  SOFTTARGET_INLINE static unsigned lane_mask() {
     return kLanes == kWarp ? ~0u : ~0u >> (kWarp - kLanes) << (threadIdx.y * kLanes % kWarp);
   }
 
-  // Combines each of `values` over the group, in an order fixed by its size. All get the same bits.
+  // An all-reduce of each of `values`. The order depends on the group's size alone, and every
+  // thread gets the same bits.
   template <typename T, int kCount, typename Combine>
   SOFTTARGET_INLINE static void reduce(T (&values)[kCount], T identity, Combine combine) {
     butterfly(values, combine);
     if (size() <= kWarp) return;
-    __shared__ T of_warp[kCount][kMaxThreads / kWarp];
+    __shared__ T per_warp[kCount][kMaxThreads / kWarp];
     const int warp = thread_rank() / kWarp, lane = thread_rank() % kWarp;
     if (lane == 0) {
-      for (int i = 0; i < kCount; ++i) of_warp[i][warp] = values[i];
+      for (int i = 0; i < kCount; ++i) per_warp[i][warp] = values[i];
     }
     __syncthreads();
     for (int i = 0; i < kCount; ++i)
-      values[i] = lane * kWarp < size() ? of_warp[i][lane] : identity;
-    __syncthreads();  // or a quick warp's next reduction would overwrite what a slow one is reading
+      values[i] = lane * kWarp < size() ? per_warp[i][lane] : identity;
+    __syncthreads();  // the next reduction overwrites per_warp
     butterfly(values, combine);
   }
 
@@ -66,7 +66,7 @@ struct ThreadGroup {
   SOFTTARGET_INLINE static void butterfly(T (&values)[kCount], Combine combine) {
 #pragma unroll
     for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-      for (T& value : values) value = combine(value, __shfl_xor_sync(lanes(), value, distance));
+      for (T& value : values) value = combine(value, __shfl_xor_sync(lane_mask(), value, distance));
     }
   }
 };

@@ -6,52 +6,51 @@
 
 namespace softtarget::cuda {
 
-// How a kernel holds rows of some range of lengths. kLeastBlocks caps a thread's registers, by
-// promising the compiler that many blocks on a multiprocessor.
-template <int kLaneCount, int kClassesPerThread, int kMostThreads, int kBlocks,
-          bool kIsWhole = true>
-struct Rows {
+// A kernel's configuration for a range of row lengths. kMinBlocks is the second argument of
+// __launch_bounds__, which caps a thread's registers.
+template <int kLaneCount, int kClassesPerThread, int kThreads, int kBlocks, bool kIsOneChunk = true>
+struct TileConfig {
   static constexpr int kLanes = kLaneCount, kPerThread = kClassesPerThread;
-  static constexpr int kMaxGroupSize = kMostThreads, kLeastBlocks = kBlocks;
-  static constexpr bool kFitsInRegisters = kIsWhole;
-  static constexpr int kMostClasses = kMaxGroupSize * kPerThread;
+  static constexpr int kMaxGroupSize = kThreads, kMinBlocks = kBlocks;
+  static constexpr bool kFitsInRegisters = kIsOneChunk;
+  static constexpr int kMaxClasses = kMaxGroupSize * kPerThread;
 };
 
 // clang-format off
-//                       lanes  classes a thread  group  blocks
-using ShortRows =   Rows<8,     16,               8,    4>;         // to 128 classes: part of a warp
-using WarpRows =    Rows<kWarp, 16,               32,   5>;         // to 512
-using BlockRows =   Rows<kWarp, 32,               512,  1>;         // to 16,384
-using OptionRows =  Rows<kWarp, 16,               512,  1>;         // to 8,192: options need registers
-using ChunkedRows = Rows<kWarp, 16,               512,  1, false>;  // any length
+//                             lanes  classes a thread  group  blocks
+using ShortRows =   TileConfig<8,     16,               8,     4>;         // to 128 classes
+using WarpRows =    TileConfig<kWarp, 16,               32,    5>;         // to 512
+using BlockRows =   TileConfig<kWarp, 32,               512,   1>;         // to 16,384
+using OptionRows =  TileConfig<kWarp, 16,               512,   1>;         // to 8,192, with options
+using ChunkedRows = TileConfig<kWarp, 16,               512,   1, false>;  // any length
 // clang-format on
 
-// A group takes a row in chunks of kPerThread classes a thread. Each warp, or part of one, has its
-// own stretch of the chunk, in which neighbouring threads hold neighbouring packs of kWidth
+// A group processes a row in chunks of kPerThread classes a thread. Each warp, or part of one, has
+// a contiguous range of the chunk, in which consecutive threads hold consecutive packs of kWidth
 // classes. So accesses coalesce, and a thread's packs lie at constant offsets, which need no
 // registers.
-template <typename Kind, int kPackWidth>
-struct Tiling : Kind {
-  using Group = ThreadGroup<Kind::kLanes>;
+template <typename Config, int kPackWidth>
+struct Tiling : Config {
+  using Group = ThreadGroup<Config::kLanes>;
   static constexpr int kWidth = kPackWidth;
-  static constexpr int kPacks = Kind::kPerThread / kWidth;
-  static constexpr int kLargestBlock =
-      Kind::kMaxGroupSize > kWarp ? Kind::kMaxGroupSize : kSharedBlock;
+  static constexpr int kPacks = Config::kPerThread / kWidth;
+  static constexpr int kMaxBlockSize =
+      Config::kMaxGroupSize > kWarp ? Config::kMaxGroupSize : kSmallBlock;
 
-  SOFTTARGET_INLINE static int chunk_size() { return Group::size() * Kind::kPerThread; }
+  SOFTTARGET_INLINE static int chunk_size() { return Group::size() * Config::kPerThread; }
 
   // This thread's first class in the first chunk.
   SOFTTARGET_INLINE static int first_class() {
-    const int warp = Group::thread_rank() / Kind::kLanes,
-              lane = Group::thread_rank() % Kind::kLanes;
-    return warp * Kind::kLanes * Kind::kPerThread + lane * kWidth;
+    const int warp = Group::thread_rank() / Config::kLanes,
+              lane = Group::thread_rank() % Config::kLanes;
+    return warp * Config::kLanes * Config::kPerThread + lane * kWidth;
   }
 
-  // Calls step(pack, its distance from the thread's first class).
+  // Calls step(pack, its offset from the thread's first class).
   template <typename Step>
   SOFTTARGET_INLINE static void for_each_pack(Step step) {
 #pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) step(pack, pack * Kind::kLanes * kWidth);
+    for (int pack = 0; pack < kPacks; ++pack) step(pack, pack * Config::kLanes * kWidth);
   }
 };
 
