@@ -49,6 +49,23 @@ void bind_cuda(py::module_& module) {
         cuda::dense_pass(call, {links, links + rows, sums, sums + rows}, is_linked,
                          {device, reinterpret_cast<void*>(stream)});
       });
+  module.def("cuda_sampled_pass",
+             [](Handle batch, Handle table, Handle rule, Handle seeds, Handle updates,
+                Handle outputs, Handle workspace, int device, uintptr_t stream) {
+               const SampledForward call =
+                   from_python::sampled_pass(batch, table, rule, seeds, updates, outputs);
+               auto* const losses = from_python::address<float>(workspace);
+               auto* const shares = losses ? losses + call.batch.rows : nullptr;
+               const py::gil_scoped_release unlocked;
+               cuda::sampled_pass(call, {nullptr, nullptr, losses, shares},
+                                  {device, reinterpret_cast<void*>(stream)});
+             });
+  module.def("cuda_commit",
+             [](Handle samples, Handle updates, Handle table, int device, uintptr_t stream) {
+               const Commit call = from_python::commit(samples, updates, table);
+               const py::gil_scoped_release unlocked;
+               cuda::commit(call, {device, reinterpret_cast<void*>(stream)});
+             });
   module.def("cuda_backward", [](Handle gradient, Handle factors, Handle upstream, Handle result,
                                  int device, uintptr_t stream) {
     const Backward call = from_python::backward(gradient, factors, upstream, result);

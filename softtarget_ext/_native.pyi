@@ -59,6 +59,21 @@ def cuda_dense_pass(
     stream: int,
     /,
 ) -> None: ...
+def cuda_sampled_pass(
+    batch: Batch,
+    table: SampledTensors,
+    rule: Rule,
+    seeds: Tensor,
+    updates: Updates | None,
+    outputs: Outputs | None,
+    workspace: Tensor | None,
+    device: int,
+    stream: int,
+    /,
+) -> None: ...
+def cuda_commit(
+    samples: Tensor, updates: Updates, table: SampledTensors, device: int, stream: int, /
+) -> None: ...
 def cuda_backward(
     gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor, device: int, stream: int, /
 ) -> None: ...

@@ -27,11 +27,25 @@ class Launcher {
     if (callers_device_ != stream_.device) cudaSetDevice(callers_device_);
   }
 
+  int shared_budget() const {
+    int bytes;
+    check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+                                 stream_.device));
+    return shared_memory_budget(bytes);
+  }
+
   template <typename... Parameters, typename... Arguments>
   void operator()(void (*kernel)(Parameters...), LaunchShape shape,
                   const Arguments&... arguments) const {
+    // Past 48 KB, static memory included, a kernel must opt in. The limit is the same at every
+    // call, so that one host thread cannot lower it under another's launch.
+    if (shape.shared_bytes > 48 * 1024 - kMaxStaticSharedBytes) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 shared_budget()));
+    }
     const dim3 block(shape.group_size, shape.groups_per_block);
-    kernel<<<shape.blocks, block, 0, static_cast<cudaStream_t>(stream_.handle)>>>(arguments...);
+    kernel<<<shape.blocks, block, shape.shared_bytes, static_cast<cudaStream_t>(stream_.handle)>>>(
+        arguments...);
     check(cudaGetLastError());
   }
 
@@ -57,6 +71,12 @@ void dense_pass(const DenseForward& call, const Workspace& workspace, bool is_li
                 Stream stream) {
   launch_dense_pass(call, workspace, is_linked, Launcher(stream));
 }
+
+void sampled_pass(const SampledForward& call, const Workspace& workspace, Stream stream) {
+  launch_sampled_pass(call, workspace, Launcher(stream));
+}
+
+void commit(const Commit& call, Stream stream) { launch_commit(call, Launcher(stream)); }
 
 void backward(const Backward& call, Stream stream) { launch_backward(call, Launcher(stream)); }
 

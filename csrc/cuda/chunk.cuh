@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../rule.h"
+#include "argmax.cuh"
 #include "memory.cuh"
 #include "tiling.cuh"
 
@@ -22,6 +23,7 @@ struct RowView {
   int64_t batch_offset;  // where the row starts in the logits, probabilities and gradient
   float* average;
   int label;
+  bool needs_argmax;  // of its probabilities, for the label check
 };
 
 // Without kHasOptions there are no class weights or probability targets, and the arithmetic has no
@@ -49,6 +51,15 @@ class Chunk {
       for (const T logit : logits_[pack].values) largest = fmaxf(largest, logit);
     });
     return largest;
+  }
+
+  SOFTTARGET_INLINE void add_probabilities(ArgMax& argmax) const {
+    const float* const given = row_.call.batch.probabilities + row_.batch_offset + first_;
+    Tiling::for_each_pack([&](int, int offset) {
+      Pack<float, kWidth> pack = filled_pack<kWidth>(-INFINITY);
+      if (offset < remaining_) pack = load_pack<kWidth>(given + offset);
+      for (int i = 0; i < kWidth; ++i) argmax.add(pack.values[i], first_ + offset + i);
+    });
   }
 
   // The sums of rule.h over `logit - shift`. The exponentials are kept for write().

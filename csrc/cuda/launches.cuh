@@ -1,31 +1,44 @@
 // Which kernels run, and with what grid and block. `launch(kernel, shape, arguments...)` starts
-// one: on a GPU in api.cu, and on the CPU in the tests' emulator.
+// one: on a GPU in api.cu, and on the CPU in the tests' emulator. `launch.shared_budget()` is the
+// device's shared_memory_budget.
 #pragma once
 
 #include <algorithm>
 
+#include "commit_kernels.cuh"
 #include "dense_kernel.cuh"
 #include "link_kernel.cuh"
+#include "sampled_kernel.cuh"
 #include "scale_kernels.cuh"
 
 namespace softtarget::cuda {
 
 struct LaunchShape {
   int blocks, group_size, groups_per_block;
+  int shared_bytes = 0;  // dynamic
 };
 
-inline int divide_up(int count, int size) { return (count + size - 1) / size; }
+// An upper bound for the kernels that also have dynamic shared memory.
+constexpr int kMaxStaticSharedBytes = 2048;
+
+// The dynamic shared memory that a block may ask for: what lets two blocks share a multiprocessor,
+// but at least 48 KB, which every device allows.
+inline int shared_memory_budget(int bytes_per_multiprocessor) {
+  constexpr int kReservedBytes = 1024;  // by the driver, for each block
+  return std::max(48 * 1024, bytes_per_multiprocessor / 2 - kMaxStaticSharedBytes - kReservedBytes);
+}
 
 // `wanted` threads, rounded up to a multiple of `step` and clamped to [low, high].
 inline int threads_for(int wanted, int step, int low, int high) {
-  return std::clamp(divide_up(wanted, step) * step, low, high);
+  return std::clamp(round_up(wanted, step), low, high);
 }
 
-// One group for each row, large enough to hold it in one chunk, up to `max_threads`. The group's
-// size does not depend on the row count, so a row's sums have the same bits in any batch.
+// One group for each row, with a thread for every `per_thread` classes, up to `max_threads`. The
+// group's size does not depend on the row count, so a row's sums have the same bits in any batch.
 template <typename Tiling>
-LaunchShape group_per_row(int rows, int classes, int max_threads) {
-  const int wanted = divide_up(classes, Tiling::kPerThread);
+LaunchShape group_per_row(int rows, int classes, int max_threads = Tiling::kMaxGroupSize,
+                          int per_thread = Tiling::kPerThread) {
+  const int wanted = divide_up(classes, per_thread);
   const int size = threads_for(wanted, Tiling::kLanes, Tiling::kLanes, max_threads);
   const int groups = size > kWarp ? 1 : kSmallBlock / size;
   return {divide_up(rows, groups), size, groups};
@@ -36,6 +49,14 @@ inline bool is_pack_aligned(const void* values, DType dtype = DType::kFloat32) {
          0;
 }
 
+// Calls function(a value of the type).
+template <typename Function>
+void with_type(DType dtype, Function function) {
+  if (dtype == DType::kFloat32) function(float{});
+  if (dtype == DType::kBFloat16) function(__nv_bfloat16{});
+  if (dtype == DType::kFloat16) function(__half{});
+}
+
 // Calls function(a value of the logits' type, a Tiling), with the first config that holds
 // `classes`, or else the last.
 template <typename Config, typename... Longer, typename Function>
@@ -44,13 +65,17 @@ void with_tiling(DType dtype, int classes, bool is_aligned, Function function) {
     if (classes > Config::kMaxClasses)
       return with_tiling<Longer...>(dtype, classes, is_aligned, function);
   }
-  const auto with_type = [&](auto tiling) {
-    if (dtype == DType::kFloat32) function(float{}, tiling);
-    if (dtype == DType::kBFloat16) function(__nv_bfloat16{}, tiling);
-    if (dtype == DType::kFloat16) function(__half{}, tiling);
-  };
-  if (is_aligned && classes % kWidePack == 0) return with_type(Tiling<Config, kWidePack>{});
-  with_type(Tiling<Config, 1>{});
+  with_type(dtype, [&](auto type) {
+    if (is_aligned && classes % kWidePack == 0) return function(type, Tiling<Config, kWidePack>{});
+    function(type, Tiling<Config, 1>{});
+  });
+}
+
+template <typename Launch>
+void launch_reduction(const Forward& call, const Workspace& workspace, const Launch& launch) {
+  if (!call.outputs.loss || call.outputs.reduction == Reduction::kNone) return;
+  const int threads = threads_for(call.batch.rows / 8, kWarp, kWarp, kMaxThreads);
+  launch(reduce_rows, LaunchShape{1, threads, 1}, call, workspace);
 }
 
 template <bool kHasOptions, typename... Configs, typename Launch>
@@ -63,8 +88,7 @@ void launch_dense_rows(const DenseForward& call, const Workspace& workspace, boo
                           is_pack_aligned(call.outputs.gradient);
   with_tiling<Configs...>(batch.dtype, batch.classes, is_aligned, [&](auto type, auto tiling) {
     using Chosen = decltype(tiling);
-    const LaunchShape shape =
-        group_per_row<Chosen>(batch.rows, batch.classes, Chosen::kMaxGroupSize);
+    const LaunchShape shape = group_per_row<Chosen>(batch.rows, batch.classes);
     launch(dense_rows<decltype(type), Chosen, kHasOptions>, shape, call, constants_of(call),
            workspace, is_chained);
   });
@@ -81,16 +105,50 @@ void launch_dense_pass(const DenseForward& call, const Workspace& workspace, boo
            workspace);
   }
   if (batch.rows > 0 && (call.rule.weight || batch.probabilities)) {
-    launch_dense_rows<true, ShortRows, OptionRows, ChunkedRows>(call, workspace, is_chained,
-                                                                launch);
+    launch_dense_rows<true, ShortOptionRows, BlockOptionRows, ChunkedRows>(call, workspace,
+                                                                           is_chained, launch);
   } else if (batch.rows > 0) {
     launch_dense_rows<false, ShortRows, WarpRows, BlockRows, ChunkedRows>(call, workspace,
                                                                           is_chained, launch);
   }
-  if (call.outputs.loss && call.outputs.reduction != Reduction::kNone) {
-    const int threads = threads_for(batch.rows / 8, kWarp, kWarp, kMaxThreads);
-    launch(reduce_rows, LaunchShape{1, threads, 1}, call, workspace);
+  launch_reduction(call, workspace, launch);
+}
+
+template <bool kHasOptions, typename Config, typename Launch>
+void launch_sampled_rows(const SampledForward& call, const Workspace& workspace,
+                         const Launch& launch) {
+  using Chosen = Tiling<Config, 1>;
+  const Batch& batch = call.batch;
+  with_type(batch.dtype, [&](auto type) {
+    using T = decltype(type);
+    LaunchShape shape = group_per_row<Chosen>(batch.rows, batch.classes, Config::kMaxGroupSize,
+                                              kSampledBytesPerThread / sizeof(T));
+    const auto layout = SharedLayout::plan<T>(batch.classes, call.table.draws, shape.group_size,
+                                              shape.group_size * Config::kPerThread,
+                                              launch.shared_budget() / shape.groups_per_block);
+    shape.shared_bytes = shape.groups_per_block * layout.group_bytes;
+    launch(sampled_rows<T, Chosen, kHasOptions>, shape, call, constants_of(call), workspace,
+           layout);
+  });
+}
+
+template <typename Launch>
+void launch_sampled_pass(const SampledForward& call, const Workspace& workspace,
+                         const Launch& launch) {
+  if (call.batch.rows > 0 && (call.rule.weight || call.batch.probabilities)) {
+    launch_sampled_rows<true, SampledOptionRows>(call, workspace, launch);
+  } else if (call.batch.rows > 0) {
+    launch_sampled_rows<false, SampledRows>(call, workspace, launch);
   }
+  launch_reduction(call, workspace, launch);
+}
+
+template <typename Launch>
+void launch_commit(const Commit& call, const Launch& launch) {
+  if (call.rows == 0) return;
+  launch(claim_samples, LaunchShape{divide_up(call.rows, kSmallBlock), kSmallBlock, 1}, call);
+  const int groups = kSmallBlock / kCommitLanes;
+  launch(write_updates, LaunchShape{divide_up(call.rows, groups), kCommitLanes, groups}, call);
 }
 
 template <typename Launch>

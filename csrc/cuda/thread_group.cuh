@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cstdint>
 
 #include "../inline.h"
 
@@ -37,6 +38,14 @@ struct ThreadGroup {
     reduce(values, -FLT_MAX, [](float a, float b) { return fmaxf(a, b); });
     return values[0];
   }
+
+  SOFTTARGET_INLINE static int min(int value) {
+    int values[] = {value};
+    reduce(values, INT32_MAX, [](int a, int b) { return a < b ? a : b; });
+    return values[0];
+  }
+
+  SOFTTARGET_INLINE static bool any(bool value) { return min(!value) == 0; }
 
  private:
   // Groups in one warp can diverge, so each names only its own lanes.

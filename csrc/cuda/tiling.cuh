@@ -16,14 +16,28 @@ struct TileConfig {
   static constexpr int kMaxClasses = kMaxGroupSize * kPerThread;
 };
 
+// "Option" configs serve class weights and probability targets, which need more registers.
 // clang-format off
-//                             lanes  classes a thread  group  blocks
-using ShortRows =   TileConfig<8,     16,               8,     4>;         // to 128 classes
-using WarpRows =    TileConfig<kWarp, 16,               32,    5>;         // to 512
-using BlockRows =   TileConfig<kWarp, 32,               512,   1>;         // to 16,384
-using OptionRows =  TileConfig<kWarp, 16,               512,   1>;         // to 8,192, with options
-using ChunkedRows = TileConfig<kWarp, 16,               512,   1, false>;  // any length
+//                                   lanes  classes a thread  group  blocks
+using ShortRows =         TileConfig<8,     16,               8,     5>;         // to 128 classes
+using ShortOptionRows =   TileConfig<8,     16,               8,     4>;
+using WarpRows =          TileConfig<kWarp, 16,               32,    5>;         // to 512
+using BlockRows =         TileConfig<kWarp, 32,               512,   1>;         // to 16,384
+using BlockOptionRows =   TileConfig<kWarp, 16,               512,   1>;         // to 8,192
+using ChunkedRows =       TileConfig<kWarp, 16,               512,   1, false>;  // any length
+using SampledRows =       TileConfig<kWarp, 16,               384,   2, false>;  // any length
+using SampledOptionRows = TileConfig<kWarp, 8,                384,   2, false>;
 // clang-format on
+
+// The sampled kernel has a thread for this many bytes of a row's logits. With fewer, the work that
+// each thread does once a row would outweigh the sweeps.
+constexpr int kSampledBytesPerThread = 256;
+// The most logits that it keeps in shared memory. Two blocks then fit on an H100's multiprocessor,
+// so that one computes while the other waits for memory.
+constexpr int kMaxWindowBytes = 104 * 1024;
+
+inline int divide_up(int count, int size) { return (count + size - 1) / size; }
+inline int round_up(int count, int size) { return divide_up(count, size) * size; }
 
 // A group processes a row in chunks of kPerThread classes a thread. Each warp, or part of one, has
 // a contiguous range of the chunk, in which consecutive threads hold consecutive packs of kWidth
@@ -39,11 +53,23 @@ struct Tiling : Config {
 
   SOFTTARGET_INLINE static int chunk_size() { return Group::size() * Config::kPerThread; }
 
-  // This thread's first class in the first chunk.
-  SOFTTARGET_INLINE static int first_class() {
-    const int warp = Group::thread_rank() / Config::kLanes,
-              lane = Group::thread_rank() % Config::kLanes;
+  // A thread's first class in the first chunk.
+  SOFTTARGET_INLINE static int first_class(unsigned rank = Group::thread_rank()) {
+    const int warp = rank / Config::kLanes, lane = rank % Config::kLanes;
     return warp * Config::kLanes * Config::kPerThread + lane * kWidth;
+  }
+
+  // The `item`th of a thread's classes, counting on through the chunks.
+  SOFTTARGET_INLINE static int class_of(int rank, unsigned item) {
+    const int chunk = item / Config::kPerThread, pack = item % Config::kPerThread / kWidth;
+    return first_class(rank) + chunk * chunk_size() + pack * Config::kLanes * kWidth +
+           item % kWidth;
+  }
+
+  // The rank of the thread that holds a class.
+  SOFTTARGET_INLINE static int thread_of(unsigned at) {
+    const int warp = at % chunk_size() / (Config::kLanes * Config::kPerThread);
+    return warp * Config::kLanes + at / kWidth % Config::kLanes;
   }
 
   // Calls step(pack, its offset from the thread's first class).

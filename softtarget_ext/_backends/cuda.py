@@ -36,10 +36,14 @@ class CudaBackend(GpuBackend):
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
-        raise NotImplementedError
+        # [2, rows]: each row's loss, and its share of the mean's divisor.
+        workspace = None if outputs is None else torch.empty_like(outputs.factors)
+        native.module.cuda_sampled_pass(
+            batch, table, rule, seeds, updates, outputs, workspace, *self._stream(seeds)
+        )
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
-        raise NotImplementedError
+        native.module.cuda_commit(samples, updates, table, *self._stream(samples))
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
         native.module.cuda_backward(gradient, factors, upstream, result, *self._stream(gradient))

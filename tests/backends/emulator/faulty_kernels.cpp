@@ -18,8 +18,23 @@ void swap_between_warps(bool has_barrier) {
   results[threadIdx.x] = written[threadIdx.x ^ 32];
 }
 
+// Each thread copies four ones to dynamic shared memory, from `offset` elements past a pack's
+// start.
+void copy_asynchronously(int offset, bool commits, bool waits) {
+  alignas(16) static const int ones[] = {1, 1, 1, 1, 1};
+  int* const own = reinterpret_cast<int*>(dynamic_shared_memory()) + 4 * threadIdx.x;
+  __pipeline_memcpy_async(own, ones + offset, 16);
+  if (commits) __pipeline_commit();
+  if (waits) __pipeline_wait_prior(0);
+  results[threadIdx.x] = own[3];
+}
+
 const std::map<std::string, void (*)()> kKernels = {
     {"sound", [] { swap_between_warps(true); }},
+    {"sound_copy", [] { copy_asynchronously(0, true, true); }},
+    {"misaligned_copy", [] { copy_asynchronously(1, true, true); }},
+    {"copy_without_commit", [] { copy_asynchronously(0, false, true); }},
+    {"copy_without_wait", [] { copy_asynchronously(0, true, false); }},
     {"missing_barrier", [] { swap_between_warps(false); }},
     {"barrier_that_one_skips",
      [] {
@@ -46,7 +61,7 @@ const std::map<std::string, void (*)()> kKernels = {
 
 int main(int, char** arguments) try {
   const auto order = static_cast<emulator::Order>(std::stoi(arguments[2]));
-  emulator::run_grid(1, {64, 1}, order, kKernels.at(arguments[1]));
+  emulator::run_grid(1, {64, 1}, /*shared_bytes=*/64 * 16, order, kKernels.at(arguments[1]));
   if (std::count(results, results + 64, 1) != 64) std::puts("wrong value");
 } catch (const std::runtime_error& error) {
   std::puts(error.what());

@@ -29,8 +29,29 @@ inline const emulator::Extent& blockDim = emulator::block_extent;
 #define __shfl_xor_sync(mask, value, distance) \
   emulator::exchange(mask, value, distance, {__FILE__, __LINE__})
 
+#define __trap() __builtin_trap()
+
 // The hardware's formula, whose error grows with the argument.
 #define __expf(x) exp2f((x) * 1.44269504f)
+#define __fdividef(a, b) ((a) * (1 / (b)))
+
+// Accesses with cache hints.
+template <typename T>
+T __ldcs(const T* from) {
+  return *from;
+}
+
+template <typename T>
+void __stcs(T* to, T value) {
+  *to = value;
+}
+
+inline char* dynamic_shared_memory() { return emulator::dynamic_shared; }
+
+#define __pipeline_memcpy_async(to, from, bytes) \
+  emulator::start_copy(to, from, bytes, {__FILE__, __LINE__})
+#define __pipeline_commit() emulator::commit_copies()
+#define __pipeline_wait_prior(pending) emulator::wait_for_copies<pending>()
 
 namespace emulator {
 
@@ -43,12 +64,24 @@ T exchange(unsigned mask, T value, int distance, Site site) {
   return value;
 }
 
+// The copies are made here, and not in the scheduler, so that the sanitizers see them.
+template <int kPending>
+void wait_for_copies() {
+  static_assert(kPending == 0, "only a wait for all committed copies is emulated");
+  for (Copy copy; take_committed_copy(copy);) std::memcpy(copy.to, copy.from, copy.bytes);
+}
+
 }  // namespace emulator
 
 // A fiber gives way only where it waits, so plain updates are atomic.
 template <typename T>
 T atomicCAS(T* at, T expected, T value) {
   return std::exchange(*at, *at == expected ? value : *at);
+}
+
+template <typename T>
+T atomicExch(T* at, T value) {
+  return std::exchange(*at, value);
 }
 
 template <typename T>

@@ -29,6 +29,7 @@ struct Fiber {
   unsigned mask;
   int source_lane;
   uint64_t offered, received;
+  std::vector<Copy> started_copies, committed_copies;
 };
 
 Fiber host, threads[kMaxThreads];
@@ -131,6 +132,8 @@ void run_block(int count, Order order) {
     const unsigned number = thread_of_turn[turn];
     threads[number].index = {number % block_extent.x, number / block_extent.x};
     threads[number].turn = turn;
+    threads[number].started_copies.clear();
+    threads[number].committed_copies.clear();
     wake(threads[number]);
   }
   switch_to(take_runnable());
@@ -173,7 +176,8 @@ Fiber& arrive(State state, uint64_t offered, Site site) {
 
 }  // namespace
 
-void run_grid(int blocks, Extent block, Order order, const std::function<void()>& kernel) {
+void run_grid(int blocks, Extent block, int shared_bytes, Order order,
+              const std::function<void()>& kernel) {
   const uint64_t count = uint64_t{block.x} * block.y;
   if (blocks < 1 || count < 1 || count > kMaxThreads) {
     throw std::runtime_error("invalid launch: " + std::to_string(blocks) + " blocks of " +
@@ -182,8 +186,11 @@ void run_grid(int blocks, Extent block, Order order, const std::function<void()>
   kernel_body = &kernel;
   block_extent = block;
   block_index = {};
+  std::vector<char> shared(shared_bytes);
+  dynamic_shared = shared.data();
   for (const int number : arrange(blocks, order)) {
     block_index.x = number;
+    std::fill(shared.begin(), shared.end(), '\xff');
     run_block(count, order);
   }
 }
@@ -211,6 +218,28 @@ uint64_t meet_lanes(unsigned mask, uint64_t value, int distance, Site site) {
   }
   switch_to(take_runnable());
   return self.received;
+}
+
+void start_copy(void* to, const void* from, int bytes, Site site) {
+  current->site = site;
+  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % bytes != 0) {
+    fail("misaligned asynchronous copy");
+  }
+  current->started_copies.push_back({to, from, bytes});
+}
+
+void commit_copies() {
+  std::vector<Copy>& started = current->started_copies;
+  std::vector<Copy>& committed = current->committed_copies;
+  committed.insert(committed.end(), started.begin(), started.end());
+  started.clear();
+}
+
+bool take_committed_copy(Copy& copy) {
+  if (current->committed_copies.empty()) return false;
+  copy = current->committed_copies.back();
+  current->committed_copies.pop_back();
+  return true;
 }
 
 }  // namespace emulator

@@ -22,16 +22,30 @@ struct Site {
   int line;
 };
 
+// An asynchronous copy from global to shared memory.
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes;
+};
+
 inline Extent thread_index, block_index, block_extent;
+inline char* dynamic_shared;  // of the exact size, and filled with 0xff (NaN, or -1) for each block
 
 // Throws std::runtime_error for a shape, barrier or mask that CUDA leaves undefined. It is stricter
 // than the hardware in one way: a thread that has returned does not count as having arrived.
-void run_grid(int blocks, Extent block, Order order, const std::function<void()>& kernel);
+void run_grid(int blocks, Extent block, int shared_bytes, Order order,
+              const std::function<void()>& kernel);
 
 // Waits for the whole block. Returns whether any thread's `vote` was true.
 bool meet_block(bool vote, Site site);
 
 // Waits for the lanes in `mask`. Returns the `value` of the lane that is own lane ^ `distance`.
 uint64_t meet_lanes(unsigned mask, uint64_t value, int distance, Site site);
+
+// A copy takes effect as late as it may: when its thread has committed it, and then waits.
+void start_copy(void* to, const void* from, int bytes, Site site);
+void commit_copies();
+bool take_committed_copy(Copy& copy);
 
 }  // namespace emulator

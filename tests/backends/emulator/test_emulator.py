@@ -18,8 +18,9 @@ def verdict(program, request):
     return lambda kernel: subprocess.check_output([program, kernel, str(request.param)], text=True)
 
 
-def test_a_sound_kernel_passes(verdict):
-    assert verdict("sound") == ""
+@pytest.mark.parametrize("kernel", ["sound", "sound_copy"])
+def test_a_sound_kernel_passes(verdict, kernel):
+    assert verdict(kernel) == ""
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,9 @@ def test_a_sound_kernel_passes(verdict):
         ("mask_without_source", "wrong mask: it leaves out the lane that is read"),
         ("mask_with_absent_lane", "wrong mask: it names a lane that never arrives"),
         ("masks_that_differ", "wrong mask"),
+        ("misaligned_copy", "misaligned asynchronous copy"),
+        ("copy_without_commit", "wrong value"),
+        ("copy_without_wait", "wrong value"),
     ],
 )
 def test_a_faulty_kernel_is_caught(verdict, kernel, fault):

@@ -1,0 +1,52 @@
+// What both fused passes write for each row, for reduce_rows and for backward.
+#pragma once
+
+#include "../rule.h"
+#include "api.h"
+#include "memory.cuh"
+#include "peel.cuh"
+
+namespace softtarget::cuda {
+
+SOFTTARGET_INLINE void report_row(const Forward& call, const Workspace& workspace, int row,
+                                  float loss, float share, float scale, float mass) {
+  const Outputs& outputs = call.outputs;
+  if (threadIdx.x != 0 || !outputs.factors) return;
+  if (outputs.reduction == Reduction::kNone) {
+    store_value(outputs.loss, outputs.loss_dtype, row, loss);
+  }
+  workspace.losses[row] = loss;
+  workspace.shares[row] = share;
+  outputs.factors[row] = scale;
+  outputs.factors[call.batch.rows + row] = mass;
+}
+
+// Reports a row that is not ignored. `max_average` is this thread's largest average.
+template <typename Group, bool kHasOptions>
+SOFTTARGET_INLINE void report_visit(const Forward& call, const Constants& constants,
+                                    const Workspace& workspace, int row, int label,
+                                    const Visit& visit, const RowResult& result,
+                                    float max_average) {
+  const Rule& rule = call.rule;
+  const bool is_weighted = rule.weighs_by_confidence && visit.has_average && result.is_finite;
+  const float confidence = is_weighted ? Group::max(max_average) : 1;
+  const float share = kHasOptions && call.batch.labels && rule.weight ? rule.weight[label] : 1;
+  report_row(call, workspace, row, confidence * result.loss(), confidence * share, confidence,
+             constants.scale * result.mass);
+}
+
+// Reports an ignored row, and zeroes its gradient in packs of kWidth.
+template <typename T, typename Group, int kWidth>
+SOFTTARGET_INLINE void skip_row(const Forward& call, const Workspace& workspace, int row) {
+  report_row(call, workspace, row, 0, 0, 0, 0);
+  if (!call.outputs.gradient) return;
+  const int classes = call.batch.classes;
+  auto* const gradient =
+      static_cast<GradientOf<T>*>(call.outputs.gradient) + int64_t{row} * classes;
+  const PeeledRange range = peel<kWidth>(gradient, classes);
+  range.for_each_scalar<Group>([&](int at) { gradient[at] = 0.0f; });
+  range.for_each_pack<Group, kWidth>(
+      [&](int at) { store_pack(gradient + at, filled_pack<kWidth, GradientOf<T>>(0.0f)); });
+}
+
+}  // namespace softtarget::cuda
