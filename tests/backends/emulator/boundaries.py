@@ -1,0 +1,38 @@
+"""The class counts at which the CUDA kernels change path, read from their table of tilings."""
+
+import math
+import re
+from pathlib import Path
+
+_CUDA = Path(__file__).parents[3] / "csrc" / "cuda"
+_ITEM_SIZES = (2, 4)
+
+
+def class_boundaries() -> list[int]:
+    """The largest class count of each tiling, dense and sampled, in ascending order."""
+    return sorted({*dense_boundaries(), *(n for s in _ITEM_SIZES for n in sampled_boundaries(s))})
+
+
+def dense_boundaries() -> list[int]:
+    """The longest row that each of the dense kernel's tilings holds in registers."""
+    rows = re.findall(r"= +TileConfig<\w+, +(\d+), +(\d+), +\d+>", _read("tiling.cuh"))
+    assert rows, "tiling.cuh has no table of tilings"
+    return sorted({int(per_thread) * int(threads) for per_thread, threads in rows})
+
+
+def sampled_boundaries(item_size: int) -> list[int]:
+    """The longest row that one warp takes, and the longest that an H100's shared memory holds."""
+    one_warp = _constant("thread_group.cuh", "kWarp") * _constant(
+        "tiling.cuh", "kSampledBytesPerThread"
+    )
+    return [one_warp // item_size, _constant("tiling.cuh", "kMaxWindowBytes") // item_size]
+
+
+def _constant(header: str, name: str) -> int:
+    found = re.search(rf"constexpr int {name} = ([\d *]+);", _read(header))
+    assert found, f"{header} does not define {name}"
+    return math.prod(map(int, found[1].split("*")))
+
+
+def _read(header: str) -> str:
+    return (_CUDA / header).read_text()
