@@ -38,7 +38,10 @@ class DrawPlan {
     if (!(average.stored + dense_mass > 0)) dense.prediction = dense_mass = 1;  // a target of zeros
     boundary_ = static_cast<float>(draws) * (average.stored / (average.stored + dense_mass));
     // The points below the boundary. With no dense mass, rounding must not leave one beyond it.
-    kept = dense_mass > 0 ? static_cast<int>(ceilf(boundary_ - offset)) : draws;
+    // A rate given as a tensor is not checked, and one outside [0, 1] moves the boundary off the
+    // line.
+    const float below = fminf(fmaxf(ceilf(boundary_ - offset), 0), static_cast<float>(draws));
+    kept = dense_mass > 0 ? static_cast<int>(below) : draws;
   }
 
   // For `draw < kept`: which of the sorted old draws it repeats.

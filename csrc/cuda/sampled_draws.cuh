@@ -69,20 +69,20 @@ SOFTTARGET_INLINE Hit search(int count, float position, int lanes, MassOf mass_o
   return hit.item < 0 ? Hit{0, 0} : hit;
 }
 
-// Writes drawn[first] to drawn[draws - 1]. `mass_of_class` must sum over each thread's classes to
-// its entry of `thread_masses`, up to rounding.
+// Writes drawn[plan.kept] to drawn[draws - 1]. `mass_of_class` must sum over each thread's classes
+// to its entry of `thread_masses`, up to rounding.
 template <typename Tiling, typename MassOf>
-SOFTTARGET_INLINE void draw_dense_segment(const DrawPlan& plan, int first, int draws, int classes,
+SOFTTARGET_INLINE void draw_dense_segment(const DrawPlan& plan, int draws, int classes,
                                           const float* thread_masses, MassOf mass_of_class,
                                           int32_t* drawn) {
   using Group = typename Tiling::Group;
   // As many lanes to a search as still let all searches run at once.
   int lanes = kWarp;
-  while (lanes > 1 && lanes * (draws - first) > Group::size()) lanes /= 2;
+  while (lanes > 1 && lanes * (draws - plan.kept) > Group::size()) lanes /= 2;
   const int rank = Group::thread_rank(), lane = rank % kWarp;
   const int classes_per_thread = ((classes - 1) / Tiling::chunk_size() + 1) * Tiling::kPerThread;
 #pragma unroll 1
-  for (int warp_first = first + (rank - lane) / lanes; warp_first < draws;
+  for (int warp_first = plan.kept + (rank - lane) / lanes; warp_first < draws;
        warp_first += Group::size() / lanes) {
     const int draw = warp_first + lane / lanes;  // may be past the last, to keep the warp together
     const Hit thread = search(Group::size(), plan.dense_position(draw), lanes,
@@ -119,17 +119,15 @@ SOFTTARGET_INLINE void draw_row(const Row& row, const Visit& visit, const RowRes
   shared.thread_masses[rank] = own_mass > kNegligibleMass ? own_mass : 0;
   Group::sync();
 
-  // Rates outside [0, 1] can put `kept` out of range.
-  const int kept = plan.kept < 0 ? 0 : plan.kept < draws ? plan.kept : draws;
 #pragma unroll 1
-  for (int draw = rank; draw < kept; draw += Group::size()) {
+  for (int draw = rank; draw < plan.kept; draw += Group::size()) {
     drawn[draw] = shared.sorted[plan.old_rank(draw)];
   }
   const auto mass_of_class = [&](int at) {
     const float label = fmaxf(row.smoothed(row.probability(at)), 0) + row.one_hot(at);
     return per_exp * __expf(row.logit(at) - own.running.max) + per_label * label;
   };
-  draw_dense_segment<Tiling>(plan, kept, draws, row.classes(), shared.thread_masses, mass_of_class,
+  draw_dense_segment<Tiling>(plan, draws, row.classes(), shared.thread_masses, mass_of_class,
                              drawn);
 }
 
