@@ -4,8 +4,12 @@ import pytest
 import torch
 
 from softtarget_ext import SoftTargetLoss, _backends
+from softtarget_ext._operands import Batch, Outputs, SampledTensors, Updates
 from tests.backends.emulator import ORDERS, emulated_backend
+from tests.backends.emulator.boundaries import class_boundaries, sampled_boundaries
 from tests.support.batches import random_rows
+from tests.support.operators import rule_of
+from tests.support.tables import assert_identical, each_table, fill_table, stored_of
 
 
 @pytest.fixture(autouse=True)
@@ -14,16 +18,48 @@ def forget_the_choice_of_backend():
     _backends._resolve.cache_clear()
 
 
-# Part of a warp, with several link tiles; a warp; a block; a block taking its row in chunks.
-@pytest.mark.parametrize(("rows", "classes"), [(1100, 10), (12, 1000), (6, 5000), (6, 20000)])
-def test_every_order_gives_the_same_bits(monkeypatch, rows, classes):
+# Many rows need several blocks to link or commit them. The rest are each tiling's shortest rows.
+@each_table
+@pytest.mark.parametrize(
+    ("rows", "classes"), [(1100, 10), *((6, largest + 1) for largest in class_boundaries())]
+)
+def test_every_order_gives_the_same_bits(monkeypatch, rows, classes, draws):
     logits, labels, index = random_rows(torch.randint(rows // 3, (rows,)), classes)
     results = []
     for order in ORDERS:
         monkeypatch.setitem(_backends.BACKENDS, "cuda", emulated_backend(order))
         # Only here does one row end with the very reduction that its sample's next row starts with.
-        criterion = SoftTargetLoss.self_adaptive(rows // 3, classes, burn_in=0, backend="cuda")
+        criterion = SoftTargetLoss.self_adaptive(
+            rows // 3, classes, burn_in=0, beta=0.5, draws=draws, backend="cuda"
+        )
+        criterion(logits.flip(0), labels, index)
         loss = criterion(logits.requires_grad_(), labels, index)
-        results.append((loss, *torch.autograd.grad(loss, logits), criterion.ema, criterion.visits))
+        table = stored_of(criterion), criterion.visits, criterion._table.tensors.labels
+        results.append((loss, *torch.autograd.grad(loss, logits), *table))
     for result in results[1:]:
-        torch.testing.assert_close(result, results[0], rtol=0, atol=0)
+        assert_identical(result, results[0])
+
+
+@pytest.mark.parametrize("probabilities", [False, True], ids=["labels", "probabilities"])
+@pytest.mark.parametrize("draws", [3, 256])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_written_over_the_logits_changes_no_bit(dtype, draws, probabilities):
+    # Most of each row is not in shared memory when its draws are made.
+    classes = 3 * sampled_boundaries(dtype.itemsize)[-1] + 1
+    options = {"burn_in": 0, "update_every": 1, "reduction": "none"}
+    criterion = fill_table(SoftTargetLoss(3, classes, draws=draws, **options))
+    table = SampledTensors(criterion.drawn, criterion.visits)
+    rows = random_rows([2, 0, 1], classes, dtype=dtype, probabilities=probabilities)
+
+    def run_pass(order, in_place):
+        batch = Batch(rows.logits.clone(), rows.target, rows.index)
+        gradient = batch.logits if in_place else torch.empty_like(batch.logits)
+        outputs = Outputs(torch.empty(3), gradient, torch.empty(2, 3))
+        updates = Updates(*(table.drawn.new_empty(shape) for shape in ([3, draws], [3], [3])))
+        kernels = emulated_backend(order)
+        kernels.sampled_pass(batch, table, rule_of(criterion), rows.index, updates, outputs)
+        return *outputs, *updates
+
+    expected = run_pass(ORDERS[0], in_place=False)
+    for order in ORDERS:
+        assert_identical(run_pass(order, in_place=True), expected)
