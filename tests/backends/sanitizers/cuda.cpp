@@ -1,5 +1,7 @@
 // `cuda ORDER` sweeps the emulated CUDA kernels.
-// `cuda ORDER LABEL SAMPLE` records one row with those values, after a sound one of sample 0.
+// `cuda ORDER DRAWS LABEL SAMPLE DRAW VISITS BETA` records a row of 10 classes with that label and
+// sample, after a sound row of sample 0. The last of the table's 4 samples has that last draw and
+// those visits. With DRAWS of 0 the table is dense.
 #include <string>
 
 #include "../../../csrc/cuda/api.h"
@@ -9,21 +11,46 @@ using namespace softtarget;
 
 void solve(Problem& problem, cuda::Stream stream) {
   const int rows = problem.call.batch.rows;
-  const cuda::Workspace workspace = {problem.allocate<int32_t>(rows),
-                                     problem.allocate<int32_t>(rows), problem.allocate<float>(rows),
-                                     problem.allocate<float>(rows)};
-  cuda::dense_pass(problem.dense_pass(), workspace, /*is_linked=*/false, stream);
+  cuda::Workspace workspace = {};
+  if (!problem.is_sampled() || problem.call.outputs.loss) {
+    workspace.losses = problem.allocate<float>(rows);
+    workspace.shares = problem.allocate<float>(rows);
+  }
+  if (problem.is_sampled()) {
+    cuda::sampled_pass(problem.sampled_pass(), workspace, stream);
+    if (problem.updates.visits) cuda::commit(problem.commit(), stream);
+  } else {
+    workspace.previous = problem.allocate<int32_t>(rows);
+    workspace.next = problem.allocate<int32_t>(rows);
+    cuda::dense_pass(problem.dense_pass(), workspace, /*is_linked=*/false, stream);
+  }
   if (problem.call.outputs.loss) cuda::backward(problem.backward, stream);
 }
 
-void record(int64_t label, int64_t sample, cuda::Stream stream) {
-  Problem problem(2, 10, 0, DType::kFloat32, 0);
+void record(char** values, cuda::Stream stream) {
+  constexpr int kRows = 2, kClasses = 10, kSamples = 4;
+  const int draws = std::stoi(values[0]);
+  const int64_t labels[] = {0, std::stoll(values[1])}, samples[] = {0, std::stoll(values[2])};
+  Problem problem(kRows, kClasses, draws, DType::kFloat32, 0);
   auto& [batch, rule, outputs] = problem.call;
-  const int64_t labels[] = {0, label}, samples[] = {0, sample};
-  batch = {batch.logits, labels, nullptr, samples, batch.rows, batch.classes, batch.dtype};
-  problem.ema = problem.allocate<float>(4 * 10);
-  problem.table = {nullptr, problem.allocate<int32_t>(4), 4, 0, {}};
-  rule.weight = problem.allocate<float>(10, 1);  // which a label indexes
+  batch = {batch.logits, labels, nullptr, samples, kRows, kClasses, batch.dtype};
+
+  SampledTable& table = problem.table;
+  problem.ema = problem.allocate<float>(kSamples * kClasses);
+  table = {problem.allocate<int32_t>(kSamples * draws),
+           problem.allocate<int32_t>(kSamples),
+           kSamples,
+           draws,
+           {problem.allocate<int32_t>(kSamples), problem.allocate<LabelChanges>(1)}};
+  if (draws > 0) table.drawn[kSamples * draws - 1] = std::stoi(values[3]);
+  table.visits[kSamples - 1] = std::stoi(values[4]);
+  problem.updates = {problem.allocate<int32_t>(kRows * draws), problem.allocate<int32_t>(kRows),
+                     problem.allocate<int32_t>(kRows)};
+
+  rule.rates = problem.allocate<float>(2, std::stof(values[5]));
+  rule.weight = problem.allocate<float>(kClasses, 1);  // which labels and draws index
+  rule.burn_in = 0;
+  rule.update_every = 1;
   rule.action = Action::kRecord;
   solve(problem, stream);
 }
@@ -33,6 +60,6 @@ int main(int count, char** arguments) {
   if (count == 2) {
     sweep([=](Problem& problem) { solve(problem, stream); });
   } else {
-    record(std::stoll(arguments[2]), std::stoll(arguments[3]), stream);
+    record(arguments + 2, stream);
   }
 }

@@ -6,6 +6,7 @@ import pytest
 from softtarget_ext._backends import native
 from tests.backends.emulator import ORDERS
 from tests.backends.emulator.build import compile_object, compile_on_emulator, link
+from tests.support.tables import each_table
 
 # Unoptimised, because that builds far sooner and keeps every access that the source makes.
 FLAGS = (
@@ -68,6 +69,12 @@ def test_the_cuda_kernels_are_clean(cuda_program):
     assert result.returncode == 0, result.stderr
 
 
+def record(program, order, draws, *, label=0, sample=3, draw=0, visits=1, beta=0.5):
+    """One row with these values: see cuda.cpp."""
+    return run(program, ORDERS.index(order), draws or 0, label, sample, draw, visits, beta)
+
+
+@each_table
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
     ("culprit", "label", "sample"),
@@ -78,14 +85,42 @@ def test_the_cuda_kernels_are_clean(cuda_program):
     ],
 )
 def test_cuda_asserts_before_a_value_out_of_range_is_used(
-    cuda_program, order, culprit, label, sample
+    cuda_program, order, draws, culprit, label, sample
 ):
-    result = run(cuda_program, ORDERS.index(order), label, sample)
+    result = record(cuda_program, order, draws, label=label, sample=sample)
     assert result.returncode != 0
     assert f"SoftTarget: {culprit} must be in" in result.stderr
 
 
-@pytest.mark.parametrize(("label", "sample"), [(9, 3), (-100, 2**63 - 1)])
-def test_cuda_takes_the_last_values_in_range_and_any_ignored_index(cuda_program, label, sample):
-    result = run(cuda_program, 0, label, sample)
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("draws", [1, 256])
+@pytest.mark.parametrize(
+    ("culprit", "damage"),
+    [
+        *(("draws", {"draw": draw}) for draw in (10, -1, 2**31 - 1, -(2**31))),
+        *(("visits", {"visits": visits}) for visits in (-1, -(2**31))),
+    ],
+    ids=str,
+)
+def test_cuda_asserts_before_a_damaged_table_is_used(cuda_program, order, draws, culprit, damage):
+    result = record(cuda_program, order, draws, **damage)
+    assert result.returncode != 0
+    assert f"SoftTarget: the table is damaged: {culprit} must" in result.stderr
+
+
+@each_table
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"label": 9, "draw": 9, "visits": 2**31 - 1},  # the last in range
+        {"label": -100, "sample": 2**63 - 1},  # an ignored row's index is not read
+        {"label": -100, "draw": 10, "visits": -1},  # nor is its sample
+        {"draw": 2**31 - 1, "visits": 0},  # nor the draws of a sample with no average
+        {"beta": -3},  # the functional form cannot check a rate that is a tensor
+        {"beta": 3},
+    ],
+    ids=str,
+)
+def test_cuda_stays_in_bounds_where_it_does_not_assert(cuda_program, draws, values):
+    result = record(cuda_program, "ascending", draws, **values)
     assert result.returncode == 0, result.stderr
