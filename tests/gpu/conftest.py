@@ -9,3 +9,9 @@ def backend(request, monkeypatch):
     fused = BackendUnderTest(request.param, GPU)
     fused.install(monkeypatch)
     return fused
+
+
+@pytest.fixture(params=[None, 16], ids=["dense", "sampled"])
+def draws(request):
+    """Each kind of table: pass it as ``draws=``."""
+    return request.param

@@ -1,5 +1,7 @@
 """Batches, training steps, and comparisons of what the steps leave behind."""
 
+import contextlib
+import copy
 from typing import NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends.cuda import CudaBackend
 from tests.support.backends import GPU
+from tests.support.tables import stored_of
 
 SAMPLES, CLASSES, ROWS = 48, 1000, 64
 SORTED_ROWS = CudaBackend.max_rows_linked_in_kernel + 300
@@ -16,7 +19,7 @@ SORTED_ROWS = CudaBackend.max_rows_linked_in_kernel + 300
 class Step(NamedTuple):
     loss: Tensor
     gradient: Tensor
-    ema: Tensor
+    stored: Tensor  # a dense table's averages, or a sampled one's draws
     visits: Tensor
 
 
@@ -42,7 +45,40 @@ def take_step(criterion, logits, labels, index, **options):
     logits = logits.detach().requires_grad_()
     loss = criterion(logits, labels, index, **options)
     (gradient,) = torch.autograd.grad(loss, logits, torch.ones_like(loss))
-    return Step(*(t.detach().clone() for t in (loss, gradient, criterion.ema, criterion.visits)))
+    results = loss, gradient, stored_of(criterion), criterion.visits
+    return Step(*(tensor.detach().clone() for tensor in results))
+
+
+class CapturedStep:
+    """``take_step`` as a CUDA graph. Each call replays it on a new batch."""
+
+    def __init__(self, criterion, batch):
+        self._inputs = [tensor.clone() for tensor in batch]
+        take_step(copy.deepcopy(criterion), *batch)  # kernels compile and load outside the capture
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._outputs = take_step(criterion, *self._inputs)
+
+    def __call__(self, *batch):
+        for fixed, tensor in zip(self._inputs, batch, strict=True):
+            fixed.copy_(tensor)
+        self._graph.replay()
+        return self._outputs
+
+
+@contextlib.contextmanager
+def forbidding_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def share_draws(criterion, other):
+    """Give ``other`` the draws of ``criterion``, so that their next steps can be compared."""
+    if criterion.draws is not None:
+        other.drawn.copy_(criterion.drawn)
 
 
 def assert_same_bits(actual, expected):
@@ -50,9 +86,13 @@ def assert_same_bits(actual, expected):
 
 
 def assert_steps_agree(actual, expected):
-    """Each side may round twice to a 16-bit type, and sums in float32 in an order of its own."""
+    """Each side may round twice to a 16-bit type, and sums in float32 in an order of its own.
+
+    Draws are not compared, since back ends may draw differently.
+    """
     assert_same_bits(actual.visits, expected.visits)
-    for name in ("ema", "loss", "gradient"):
+    is_dense = expected.stored.is_floating_point()
+    for name in ("loss", "gradient", "stored") if is_dense else ("loss", "gradient"):
         ours, theirs = getattr(actual, name), getattr(expected, name)
         limits = torch.finfo(theirs.dtype)
         torch.testing.assert_close(

@@ -14,9 +14,20 @@ import torch
 from softtarget_ext import SoftTargetLoss
 
 torch.set_default_device("{device}")
-criterion = SoftTargetLoss(4, 10, backend="{backend}")
+criterion = SoftTargetLoss(4, 10, draws={draws}, backend="{backend}")
+{damage}
 criterion(torch.zeros(3, 10), torch.tensor({labels}), torch.tensor({index})).item()
 """
+
+
+def failure_of(backend, draws, labels=(0, 1, 2), index=(0, 1, 2), damage=""):
+    """The output of a process that must end in a device-side assertion."""
+    values = {"labels": labels, "index": index, "damage": damage}
+    program = PROGRAM.format(device=GPU, backend=backend.name, draws=draws, **values)
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "device-side assert" in result.stderr
+    return result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(
@@ -29,9 +40,15 @@ criterion(torch.zeros(3, 10), torch.tensor({labels}), torch.tensor({index})).ite
         ("target", [0, -(2**32), 2], [0, 1, 2]),
     ],
 )
-def test_a_value_out_of_range_trips_an_assertion_that_names_it(backend, culprit, labels, index):
-    program = PROGRAM.format(device=GPU, backend=backend.name, labels=labels, index=index)
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.returncode != 0
-    assert "device-side assert" in result.stderr
-    assert f"SoftTarget: {culprit} must be in" in result.stdout + result.stderr
+def test_a_value_out_of_range_trips_an_assertion_that_names_it(
+    backend, draws, culprit, labels, index
+):
+    assert f"SoftTarget: {culprit} must be in" in failure_of(backend, draws, labels, index)
+
+
+@pytest.mark.parametrize(
+    "damage", ["drawn[2, -1] = 10", "drawn[2, 0] = -(2**31)", "visits[2] = -1"]
+)
+def test_a_damaged_sampled_table_trips_an_assertion(backend, damage):
+    damage = f"criterion.visits.fill_(criterion.burn_in + 1); criterion.{damage}"
+    assert "SoftTarget: the table is damaged" in failure_of(backend, 16, damage=damage)

@@ -5,35 +5,44 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.gpu.steps import assert_steps_agree, make_batches, make_criterion, take_step
+from tests.gpu.steps import (
+    assert_same_bits,
+    assert_steps_agree,
+    make_batches,
+    make_criterion,
+    take_step,
+)
 from tests.support.backends import CPU, GPU
+from tests.support.tables import stored_of
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("start", [GPU, CPU], ids=["table-on-gpu", "table-on-cpu"])
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_compiled_steps_match_eager_ones(backend, mode, start):
+def test_compiled_steps_match_eager_ones(backend, draws, mode, start):
     torch.compiler.reset()
-    criterion, twin = make_criterion(backend.name, device=start), make_criterion(backend.name)
+    criterion, twin = (make_criterion(backend.name, draws=draws, device=d) for d in (start, GPU))
     compiled = torch.compile(criterion, fullgraph=True, mode=mode)
 
     def check_step(batch):
         torch.compiler.cudagraph_mark_step_begin()
-        assert_steps_agree(take_step(compiled, *batch), take_step(twin, *batch))
+        actual, expected = take_step(compiled, *batch), take_step(twin, *batch)
+        assert_steps_agree(actual, expected)
+        assert_same_bits(actual.stored, expected.stored)
 
     *settling, last = make_batches(6)
     for batch in settling:
         check_step(batch)
 
     criterion.gamma = twin.gamma = 0.9
-    address = criterion.ema.data_ptr()
+    address = stored_of(criterion).data_ptr()
     graph = torch.cuda.CUDAGraph
     with (
         torch.compiler.set_stance("fail_on_recompile"),
         mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay,
     ):
         check_step(last)
-    assert criterion.ema.data_ptr() == address
+    assert stored_of(criterion).data_ptr() == address
     # Inductor gives up its graphs quietly if it meets a mutated input whose address may change.
     assert replay.call_count == (2 if mode == "reduce-overhead" else 0)

@@ -11,8 +11,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [256, 4096])
-def test_forward_and_backward_take_at_most_four_launches(backend, rows, dtype):
-    criterion = make_criterion(backend.name, rows)
+def test_forward_and_backward_take_few_launches(backend, draws, rows, dtype):
+    criterion = make_criterion(backend.name, rows, draws=draws)
     ((logits, labels, index),) = make_batches(1, rows, rows, dtype=dtype)
     upstream = torch.ones_like(take_step(criterion, logits, labels, index).loss)
     torch.cuda.synchronize()
@@ -22,15 +22,18 @@ def test_forward_and_backward_take_at_most_four_launches(backend, rows, dtype):
         torch.cuda.synchronize()
 
     launches = [event.name for event in trace.events() if event.device_type == DeviceType.CUDA]
-    assert 0 < len(launches) <= 4, launches
+    # The pass, the reduction and backward; and one launch to link rows, or two to commit draws.
+    assert 0 < len(launches) <= (4 if draws is None else 5), launches
 
 
 @pytest.mark.parametrize(
     ("dtype", "kept_bytes"), [(torch.float32, 4), (torch.bfloat16, 2), (torch.float16, 4)]
 )
-def test_forward_allocates_the_gradient_and_a_few_numbers_for_each_row(backend, dtype, kept_bytes):
+def test_forward_allocates_the_gradient_and_a_few_numbers_for_each_row(
+    backend, draws, dtype, kept_bytes
+):
     rows = 4096
-    criterion = make_criterion(backend.name, rows)
+    criterion = make_criterion(backend.name, rows, draws=draws)
     ((logits, labels, index),) = make_batches(1, rows, rows, dtype=dtype)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -38,4 +41,4 @@ def test_forward_allocates_the_gradient_and_a_few_numbers_for_each_row(backend, 
     criterion(logits.requires_grad_(), labels, index)
 
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    assert peak <= rows * (CLASSES * kept_bytes + 64)
+    assert peak <= rows * (CLASSES * kept_bytes + 4 * (draws or 0) + 64)

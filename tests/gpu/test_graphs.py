@@ -1,7 +1,5 @@
 """A captured step, replayed, gives the bits of an eager one."""
 
-import copy
-
 import pytest
 import torch
 
@@ -10,6 +8,7 @@ from tests.gpu.steps import (
     ROWS,
     SAMPLES,
     SORTED_ROWS,
+    CapturedStep,
     assert_same_bits,
     make_batches,
     make_criterion,
@@ -19,31 +18,21 @@ from tests.gpu.steps import (
 pytestmark = pytest.mark.gpu
 
 
-class CapturedStep:
-    def __init__(self, criterion, batch):
-        self._inputs = [tensor.clone() for tensor in batch]
-        take_step(copy.deepcopy(criterion), *batch)  # kernels compile and load outside the capture
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self._outputs = take_step(criterion, *self._inputs)
-
-    def __call__(self, *batch):
-        for fixed, tensor in zip(self._inputs, batch, strict=True):
-            fixed.copy_(tensor)
-        self._graph.replay()
-        return self._outputs
-
-
 @pytest.mark.parametrize(
     ("rows", "samples", "classes", "dtype"),
     [
         (ROWS, SAMPLES, CLASSES, torch.float32),
         (ROWS, SAMPLES, CLASSES, torch.float16),  # backward allocates its result
         (SORTED_ROWS, SORTED_ROWS, 10, torch.float32),
+        (ROWS, SAMPLES, 50_257, torch.bfloat16),  # the launch opts in to more shared memory
     ],
 )
-def test_each_replay_is_one_visit_and_capture_is_none(backend, rows, samples, classes, dtype):
-    criterion, twin = (make_criterion(backend.name, samples, classes) for _ in range(2))
+def test_each_replay_is_one_visit_and_capture_is_none(
+    backend, draws, rows, samples, classes, dtype
+):
+    criterion, twin = (
+        make_criterion(backend.name, samples, classes, draws=draws) for _ in range(2)
+    )
     batches = make_batches(4, rows, samples, classes, dtype)
     replay = CapturedStep(criterion, batches[0])
     assert not criterion.visits.any()
@@ -60,8 +49,8 @@ def test_each_replay_is_one_visit_and_capture_is_none(backend, rows, samples, cl
         pytest.param(lambda criterion, saved: criterion.load_state_dict(saved), id="load"),
     ],
 )
-def test_a_replay_sees_changes_made_since_capture(backend, change):
-    criterion, twin = make_criterion(backend.name), make_criterion(backend.name)
+def test_a_replay_sees_changes_made_since_capture(backend, draws, change):
+    criterion, twin = (make_criterion(backend.name, draws=draws) for _ in range(2))
     first, *batches = make_batches(4)
     replay = CapturedStep(criterion, first)
     assert_same_bits(replay(*first), take_step(twin, *first))
@@ -72,12 +61,29 @@ def test_a_replay_sees_changes_made_since_capture(backend, change):
         change(twin, saved)
 
 
-def test_the_table_refuses_to_move_during_capture():
-    criterion = make_criterion("auto", device="cpu")
+def test_the_table_refuses_to_move_during_capture(draws):
+    criterion = make_criterion("auto", draws=draws, device="cpu")
     ((logits, labels, index),) = make_batches(1)
     with (
         pytest.raises(RuntimeError, match="cannot move during CUDA graph capture"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         criterion(2 * logits, labels, index)
-    assert criterion.ema.is_cpu
+    assert criterion.visits.is_cpu
+
+
+@pytest.mark.parametrize(
+    "on_host",
+    [torch.Tensor.cpu, lambda index: index.cpu().pin_memory(), torch.Tensor.tolist],
+    ids=["cpu", "pinned", "list"],
+)
+def test_an_index_on_the_host_is_refused_during_capture(draws, on_host):
+    criterion = make_criterion("auto", draws=draws)
+    ((logits, labels, index),) = make_batches(1)
+    index = on_host(index)
+    with (
+        pytest.raises(RuntimeError, match="index is on the CPU during CUDA graph capture"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        criterion(2 * logits, labels, index)
+    assert not criterion.visits.any()

@@ -20,8 +20,10 @@ def world_of_one(monkeypatch):
 
 
 @pytest.mark.usefixtures("world_of_one")
-def test_a_shared_table_equals_a_private_one(backend):
-    shared, private = (make_criterion(backend.name, sync=sync) for sync in (True, False))
+def test_a_shared_table_equals_a_private_one(backend, draws):
+    shared, private = (
+        make_criterion(backend.name, draws=draws, sync=sync) for sync in (True, False)
+    )
     for logits, labels, index in make_batches(3):
         expected = take_step(private, logits, labels, index)
         assert_same_bits(take_step(shared, logits, labels, index), expected)

@@ -1,19 +1,19 @@
 """Work goes to the current stream, and the host never waits for it."""
 
-import contextlib
-
 import pytest
 import torch
 
-from softtarget_ext.functional import soft_target_cross_entropy
+from softtarget_ext.functional import sampled_soft_target_cross_entropy, soft_target_cross_entropy
 from tests.gpu.steps import (
     ROWS,
     SORTED_ROWS,
     assert_same_bits,
+    forbidding_synchronisation,
     make_batches,
     make_criterion,
     take_step,
 )
+from tests.support.tables import stored_of
 
 pytestmark = pytest.mark.gpu
 
@@ -41,17 +41,8 @@ def arrive_late(value):
     return copy.copy_(value)
 
 
-@contextlib.contextmanager
-def forbidding_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-def test_forward_and_backward_queue_on_the_current_stream(backend):
-    criterion, twin = make_criterion(backend.name), make_criterion(backend.name)
+def test_forward_and_backward_queue_on_the_current_stream(backend, draws):
+    criterion, twin = (make_criterion(backend.name, draws=draws) for _ in range(2))
     for logits, labels, index in make_batches(3):
         expected = take_step(twin, logits, labels, index)
         with torch.cuda.stream(torch.cuda.Stream()):  # a new one each time: none may be remembered
@@ -59,12 +50,12 @@ def test_forward_and_backward_queue_on_the_current_stream(backend):
             loss = criterion(logits, labels, index)
             loss.backward(arrive_late(torch.full_like(loss, 4)))
         torch.cuda.synchronize()
-        assert_same_bits((loss, logits.grad / 4, criterion.ema, criterion.visits), expected)
+        assert_same_bits((loss, logits.grad / 4, stored_of(criterion), criterion.visits), expected)
 
 
 @pytest.mark.parametrize("form", INDEX_FORMS)
-def test_a_step_never_waits_for_the_device(backend, form):
-    criterion, twin = make_criterion(backend.name), make_criterion(backend.name)
+def test_a_step_never_waits_for_the_device(backend, draws, form):
+    criterion, twin = (make_criterion(backend.name, draws=draws) for _ in range(2))
     for logits, labels, index in make_batches(3):
         expected = take_step(twin, logits, labels, index)
         index = INDEX_FORMS[form](index)
@@ -74,19 +65,20 @@ def test_a_step_never_waits_for_the_device(backend, form):
 
 
 @pytest.mark.parametrize("rows", [ROWS, SORTED_ROWS])
-def test_no_other_call_waits_for_the_device(backend, rows):
+def test_no_other_call_waits_for_the_device(backend, draws, rows):
     ((logits, labels, index),) = make_batches(1, rows, samples=rows, classes=10)
+    function = soft_target_cross_entropy if draws is None else sampled_soft_target_cross_entropy
 
     def use(criterion):
         criterion.reset()
         criterion.beta, criterion.gamma = 0.9, 0.25
         criterion.observe(logits, index)
-        soft_target_cross_entropy(
-            logits, labels, index, criterion.ema, criterion.visits, backend=backend.name
+        function(
+            logits, labels, index, stored_of(criterion), criterion.visits, backend=backend.name
         )
         return take_step(criterion, logits, labels, index, record=False)
 
-    criterion = make_criterion(backend.name, rows, 10, weight=torch.rand(10))
+    criterion = make_criterion(backend.name, rows, 10, draws=draws, weight=torch.rand(10))
     expected = use(criterion)
     with forbidding_synchronisation():
         actual = use(criterion)
@@ -94,8 +86,8 @@ def test_no_other_call_waits_for_the_device(backend, rows):
 
 
 @pytest.mark.parametrize("form", ["cpu", "pinned"])
-def test_the_caller_may_reuse_a_host_index_at_once(backend, form):
-    criterion, twin = make_criterion(backend.name), make_criterion(backend.name)
+def test_the_caller_may_reuse_a_host_index_at_once(backend, draws, form):
+    criterion, twin = (make_criterion(backend.name, draws=draws) for _ in range(2))
     for logits, labels, index in make_batches(3):
         expected = take_step(twin, logits, labels, index)
         on_host = INDEX_FORMS[form](index)

@@ -5,10 +5,11 @@ back, which is when initcheck notices an element that was never written.
 """
 
 import sys
+import warnings
 
 import torch
 
-from softtarget_ext import SoftTargetLoss
+from softtarget_ext import SoftTargetLoss, SoftTargetWarning
 from tests.support.backends import GPU
 
 # Rows, classes, type, elements by which the logits are offset, and the criterion's options.
@@ -20,6 +21,12 @@ CASES = [
     (9, 1001, torch.float32, 0, {"weight": torch.ones(1001), "label_smoothing": 0.1}),
     (5, 4100, torch.float32, 3, {}),
     (5, 40000, torch.bfloat16, 0, {}),
+    (1, 1, torch.float32, 0, {"draws": 1}),
+    (600, 10, torch.float32, 0, {"draws": 5}),
+    (19, 1001, torch.float16, 1, {"draws": 256, "reduction": "none"}),
+    (9, 4101, torch.float32, 0, {"draws": 33, "weight": torch.ones(4101), "label_smoothing": 0.1}),
+    (5, 50257, torch.bfloat16, 0, {"draws": 16}),
+    (5, 60001, torch.float32, 3, {"draws": 16}),  # longer than any GPU's window in shared memory
 ]
 
 
@@ -36,17 +43,25 @@ def run_case(backend, rows, classes, dtype, offset, options):
     labels[3::7] = -100
     probabilities = torch.rand(rows, classes).softmax(1)
 
-    for target, record in ((labels, True), (probabilities, True), (labels, False)):
+    # A sampled table's visits are burn-in, a first draw, a hold and a draw that keeps old ones.
+    calls = [(labels, True), (probabilities, True), (probabilities, True), (labels, True)]
+    for target, record in [*calls, (labels, False)]:
         loss = criterion(logits, target.to(GPU), index, record=record)
         upstream = torch.full(loss.shape, 2, dtype=loss.dtype).to(GPU)
         (gradient,) = torch.autograd.grad(loss, logits, upstream)
         assert loss.cpu().isfinite().all()
         assert gradient.cpu().isfinite().all()
     criterion.observe(logits, index)
-    torch.testing.assert_close(criterion.ema.cpu().sum(1), torch.ones(samples))
+    if criterion.draws is None:
+        torch.testing.assert_close(criterion.ema.cpu().sum(1), torch.ones(samples))
+    else:
+        drawn = criterion.drawn.cpu()
+        assert drawn.min() >= 0
+        assert drawn.max() < classes
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", SoftTargetWarning)  # labels change, so that the check reports
     for case in CASES:
         run_case(sys.argv[1], *case)
     print(f"ran {len(CASES)} cases on {sys.argv[1]}")
