@@ -22,13 +22,13 @@ def dense_boundaries() -> list[int]:
 
 def sampled_boundaries(item_size: int) -> list[int]:
     """The longest row that one warp takes, and the longest that an H100's shared memory holds."""
-    one_warp = _constant("thread_group.cuh", "kWarp") * _constant(
-        "tiling.cuh", "kSampledBytesPerThread"
-    )
-    return [one_warp // item_size, _constant("tiling.cuh", "kMaxWindowBytes") // item_size]
+    lanes = constant("thread_group.cuh", "kWarp")
+    one_warp = lanes * constant("tiling.cuh", "kSampledBytesPerThread")
+    return [one_warp // item_size, constant("tiling.cuh", "kMaxWindowBytes") // item_size]
 
 
-def _constant(header: str, name: str) -> int:
+def constant(header: str, name: str) -> int:
+    """The value of a ``constexpr int`` in ``csrc/cuda`` that is a number or a product of them."""
     found = re.search(rf"constexpr int {name} = ([\d *]+);", _read(header))
     assert found, f"{header} does not define {name}"
     return math.prod(map(int, found[1].split("*")))

@@ -16,6 +16,7 @@ class Function(NamedTuple):
     name: str  # as the linker sees it
     registers: int
     stack_bytes: int  # where spilled registers go
+    shared_bytes: int  # static
     opcodes: frozenset[str]  # with their modifiers, such as LDG.E.128
 
     def access_bits(self, operation):
@@ -28,12 +29,12 @@ class Function(NamedTuple):
 def read_functions(cubin):
     """Every kernel in the file ``cubin``, which holds code for one architecture."""
     listing = cuobjdump("-res-usage", "-sass", cubin)
-    usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", listing)
+    usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", listing)
     _, *sections = re.split(r"Function : (\S+)", listing)
     code = dict(zip(sections[::2], sections[1::2], strict=True))
     return [
-        Function(name, int(registers), int(stack), _opcodes(code[name]))
-        for name, registers, stack in usage
+        Function(name, int(registers), int(stack), int(shared), _opcodes(code[name]))
+        for name, registers, stack, shared in usage
     ]
 
 

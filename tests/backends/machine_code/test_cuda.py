@@ -5,10 +5,19 @@ import re
 import pytest
 
 from softtarget_ext._backends import native
+from tests.backends.emulator.boundaries import constant
 from tests.backends.machine_code.sass import cuobjdump, read_functions
 from tests.support.requirements import require
 
-KERNELS = ("link_rows", "dense_rows", "reduce_rows", "scale_rows")
+KERNELS = (
+    "link_rows",
+    "dense_rows",
+    "sampled_rows",
+    "claim_samples",
+    "write_updates",
+    "reduce_rows",
+    "scale_rows",
+)
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +74,35 @@ def test_a_pack_of_classes_moves_in_one_access(functions, pattern, bits, operati
     assert [name for name, f in wide.items() if max(f.access_bits(operation)) < bits] == []
 
 
+@pytest.mark.parametrize("mangled_type", ["f", "13__nv_bfloat16", "6__half"])
+def test_the_sampled_pass_moves_16_bytes_in_one_access(functions, mangled_type):
+    for name, function in select(functions, f"sampled_rowsI{mangled_type}").items():
+        # Logits reach shared memory by an asynchronous copy, which sm_75 makes through registers.
+        copy = ("LDG", "STS") if name.startswith("sm_75 ") else ("LDGSTS",)
+        assert all(128 in function.access_bits(operation) for operation in copy), name
+        # Evict-first tells the gradient's stores from those that zero an ignored row.
+        assert any(re.match(r"STG\.E\.EF\.128", opcode) for opcode in function.opcodes), name
+
+
+def test_the_sampled_pass_keeps_to_its_allowance_of_static_shared_memory(functions):
+    allowed = constant("launches.cuh", "kMaxStaticSharedBytes")
+    used = {name: f.shared_bytes for name, f in select(functions, "sampled_rows").items()}
+    assert {name: size for name, size in used.items() if not 0 < size <= allowed} == {}
+
+
 def test_every_fused_pass_can_raise_the_range_assertions(cubins, functions):
     # __assertfail is the only function outside the module, and so the only absolute call.
     for cubin in cubins.values():
         assert "__assertfail" in cuobjdump("--dump-elf-symbols", cubin)
-    for name, function in select(functions, "dense_rows").items():
+    for name, function in select(functions, "dense_rows|sampled_rows").items():
         assert any(opcode.startswith("CALL.ABS") for opcode in function.opcodes), name
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["index must be in", "target must be in", "damaged: draws must be in", "damaged: visits must"],
+)
+def test_every_architecture_has_each_assertions_message(cubins, message):
+    assert [
+        name for name, path in cubins.items() if message.encode() not in path.read_bytes()
+    ] == []
