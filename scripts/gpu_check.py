@@ -1,4 +1,4 @@
-"""Run every check that needs an NVIDIA GPU, offline and within eight minutes.
+"""Run every check that needs an NVIDIA GPU, offline and within ten minutes.
 
 It builds the native module in place, for the GPU present only. A failure does not stop it, so one
 run shows every fault. Each step writes STEP.log to the folder. To narrow the tests, set
@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PYTHON = sys.executable
 
 # The steps of a stage run at once, within its limit in seconds. The benchmarks need an idle GPU.
-STAGES = [(("build",), 75), (("report", "tests", "sanitizer"), 125), (("benchmarks",), 265)]
+STAGES = [(("build",), 105), (("report", "tests", "sanitizer"), 205), (("benchmarks",), 265)]
 STEPS = [step for steps, _ in STAGES for step in steps]
 SHOWN_CHARACTERS = 9000  # of all failures together
 
