@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PYTHON = sys.executable
 
 # The steps of a stage run at once, within its limit in seconds. The benchmarks need an idle GPU.
-STAGES = [(("build",), 105), (("report", "tests", "sanitizer"), 205), (("benchmarks",), 265)]
+STAGES = [(("build",), 105), (("report", "tests", "sanitizer"), 195), (("benchmarks",), 290)]
 STEPS = [step for steps, _ in STAGES for step in steps]
 SHOWN_CHARACTERS = 9000  # of all failures together
 

@@ -27,7 +27,7 @@ class Selection:
 
 
 _BENCHMARKS = [
-    *(str(Path(__file__).with_name(f"bench_{name}.py")) for name in ("dense", "sampled", "linear")),
+    *(str(Path(__file__).with_name(f"bench_{name}.py")) for name in ("sampled", "linear", "dense")),
     "-o",
     "python_functions=bench_*",
     "-q",
@@ -36,7 +36,7 @@ _BENCHMARKS = [
 
 def fill_gpu_compile_caches() -> None:
     """Compile in several processes at once: one by one, it takes longer than all the timing."""
-    selection = "((eager or sampled) and cuda and -0- and compiled) or (replay and triton)"
+    selection = "(eager and cuda and -0- and compiled) or (replay and triton)"
     # Each worker holds a whole table, and the longest rows would need 20 GB more to check.
     selection = f"({selection}) and not x32768"
     workers = ["-n", "logical", "--maxprocesses=6", "--dist=worksteal"]

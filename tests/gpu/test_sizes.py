@@ -52,7 +52,11 @@ def test_large_batches_match_the_torch_backend(backend, draws, rows, classes, dt
     )
     for batch in make_batches(4, rows, rows, classes, dtype):
         share_draws(criterion, reference)
-        assert_steps_agree(take_step(criterion, *batch), take_step(reference, *batch))
+        actual = take_step(criterion, *batch)
+        # Over so many classes, the torch back end's own float32 sums would use up the tolerance.
+        exact = take_step(reference, batch[0].double(), *batch[1:])
+        rounded = {name: getattr(exact, name).to(dtype) for name in ("loss", "gradient")}
+        assert_steps_agree(actual, exact._replace(**rounded))
 
 
 # compute-sanitizer sees races in shared memory only. One in the table shows here.
