@@ -11,7 +11,7 @@ from tests.support.docs import ROOT, run_page
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["docs/api.md", "docs/rule.md"])
+@pytest.mark.parametrize("page", ["docs/api.md", "docs/rule.md", "docs/sampled-table.md"])
 def test_a_page_runs(page):
     run_page(page)
 
