@@ -41,7 +41,8 @@ _disable_dynamo = _private("torch._compile._disable_dynamo")
 _dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 _graph_task_id = _private("torch._C._current_graph_task_id")
 _is_in_any_mode = _private("torch.utils._python_dispatch.is_in_torch_dispatch_mode")
-_jit_trace = _private("torch._C._get_tracing_state")
+# torch 2.16 has no JIT tracer.
+_jit_trace = _private("torch._C._get_tracing_state") if hasattr(torch.jit, "trace") else bool
 
 
 def never_compiled(function: _Function) -> _Function:

@@ -13,6 +13,8 @@ from softtarget_ext import _compat
 
 SOURCE = Path(_compat.__file__)
 NEEDED_AT_IMPORT = re.findall(r'_private\(\s*"([\w.]+)"', SOURCE.read_text())
+if not hasattr(torch.jit, "trace"):
+    NEEDED_AT_IMPORT.remove("torch._C._get_tracing_state")
 
 
 @pytest.mark.parametrize("path", NEEDED_AT_IMPORT)

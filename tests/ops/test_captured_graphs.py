@@ -85,6 +85,12 @@ def test_a_captured_forward_pass_is_differentiable_and_records(capture, call):
     assert_same_table(step.criterion, eager.criterion)
 
 
+needs_jit_trace = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace"
+)
+
+
+@needs_jit_trace
 @each_table
 def test_jit_trace_holds_the_loss_and_refuses_calls_whose_writes_it_would_drop(draws):
     criterion, rows = filled_criterion(draws=draws), batch()
@@ -98,6 +104,7 @@ def test_jit_trace_holds_the_loss_and_refuses_calls_whose_writes_it_would_drop(d
         torch.jit.trace(lambda x, _, index: (criterion.observe(x, index), x + 1)[1], tuple(rows))
 
 
+@needs_jit_trace
 def test_jit_trace_refuses_the_fused_head():
     with pytest.raises(RuntimeError, match=r"would drop what linear\(\) writes"):
         torch.jit.trace(Step("linear"), tuple(batch()))

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext.functional import soft_target_cross_entropy
 from tests.support.problem import CLASSES, assert_same_bits, draw, new_criterion
+from tests.support.tables import each_table
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -31,9 +32,10 @@ def assert_same_step(compiled, eager, batch):
     torch.testing.assert_close(actual, expected)
 
 
+@each_table
 @pytest.mark.parametrize("device", DEVICES)
-def test_batch_sizes_and_schedules_do_not_recompile(device):
-    criterion, eager = new_criterion(device=device), new_criterion(device=device)
+def test_batch_sizes_and_schedules_do_not_recompile(device, draws):
+    criterion, eager = (new_criterion(device=device, draws=draws) for _ in range(2))
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(criterion, fullgraph=True, backend=counter)
     for number, rows in enumerate([8, 8, 7, 30, 3, 12, 8, 19]):
@@ -63,17 +65,19 @@ def test_every_form_of_call_compiles_whole(options, form):
     assert_same_bits(criterion, eager)
 
 
-def test_calls_in_one_graph_keep_their_order_and_none_is_dropped():
+@each_table
+def test_calls_in_one_graph_keep_their_order_and_none_is_dropped(draws):
     def calls_of(criterion):
         def calls(logits, labels, index):
             first = criterion(logits, labels, index)
             criterion(logits, labels, index)  # the same arguments, and an unused result
             criterion.observe(logits.flip(0), index)
+            first = first + criterion.linear(logits, torch.eye(CLASSES), labels, index)
             return first + criterion(logits, labels, index, record=False)
 
         return calls
 
-    criterion, eager = new_criterion(), new_criterion()
+    criterion, eager = new_criterion(draws=draws), new_criterion(draws=draws)
     compiled = torch.compile(calls_of(criterion), fullgraph=True)
     for number in range(3):
         assert_same_step(compiled, calls_of(eager), draw(8, number))
@@ -132,6 +136,24 @@ def test_inductor_makes_no_copy_of_the_table(compiler, num_samples, copies):
     largest = max(event.nbytes() for event in profile.kineto_results.events())
     assert (largest >= criterion.ema.nbytes) == copies
     assert criterion.visits.sum() == 16
+
+
+@pytest.mark.parametrize("call", ["forward", "linear"])
+def test_inductor_makes_no_copy_of_a_sampled_table_at_any_batch_size(call):
+    criterion = SoftTargetLoss(1_000_000, CLASSES, burn_in=0, draws=4)
+    head = torch.eye(CLASSES)
+    step = criterion if call == "forward" else lambda x, *rest: criterion.linear(x, head, *rest)
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    loss_and_gradient(compiled, *draw(8, 0))
+    with (
+        torch._dynamo.config.patch(error_on_recompile=True),
+        torch.autograd.profiler.profile(profile_memory=True) as profile,
+    ):
+        loss_and_gradient(compiled, *draw(11, 1))
+    assert (
+        max(event.nbytes() for event in profile.kineto_results.events()) < criterion.visits.nbytes
+    )
+    assert criterion.visits.sum() == sum(len(draw(*size)[2].unique()) for size in [(8, 0), (11, 1)])
 
 
 @pytest.mark.parametrize("cause", ["budget", "checkpoint"])
