@@ -171,12 +171,7 @@ def _visit_variant(
         Report("i32", gradient, _FLOATS, _FLOATS, "fp32"),
     )
     rows, block, warps = tile_for(classes)
-    spills_from = None
-    if block == MAX_CLASSES_IN_REGISTERS:
-        spills_from = 100
-    elif classes > block and has_weight:
-        spills_from = 80
-    return Variant(visit_rows, types, (classes, rows, block), warps, spills_from)
+    return Variant(visit_rows, types, (classes, rows, block), warps)
 
 
 @functools.cache

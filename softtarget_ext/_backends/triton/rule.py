@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ..._options import INT32_MAX
+from .flags import is_set
 from .floats import weighted
 
 MOST_VISITS = tl.constexpr(INT32_MAX)
@@ -95,7 +96,7 @@ def plan_visit(
         starts_at_label = False
     else:
         is_due = (visits - rule.burn_in) % rule.update_every == 0
-        starts_at_label = rule.starts_at_label != 0
+        starts_at_label = is_set(rule.starts_at_label)
     has_average = had_average | (records & (visits == rule.burn_in))
     writes_table = records & has_average & is_due
 
@@ -106,7 +107,7 @@ def plan_visit(
     average = Mix(kept * old.stored, kept * old.prediction + (1 - kept), kept * old.label)
 
     gamma = tl.where(has_average, tl.load(rule.rates + 1), 0.0)
-    lagged = rule.lagged != 0
+    lagged = is_set(rule.lagged)
     target = Mix(
         gamma * tl.where(lagged, old.stored, average.stored),
         gamma * tl.where(lagged, old.prediction, average.prediction),

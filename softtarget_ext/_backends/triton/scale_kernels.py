@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .flags import is_set
 from .floats import store_float, to_float32, weighted
 
 
@@ -54,7 +55,7 @@ def scale_rows(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     scale = tl.load(scales + row, row < rows)
     factor = weighted(scale, to_float32(tl.load(upstream + row * upstream_stride, row < rows)))
-    changes = (row < rows) & ((factor != 1) | (is_in_place == 0))
+    changes = (row < rows) & ((factor != 1) | ~is_set(is_in_place))
     if tl.max(changes.to(tl.int32)) != 0:
         for start in range(0, CLASSES, BLOCK):
             column = start + tl.arange(0, BLOCK)[None, :]

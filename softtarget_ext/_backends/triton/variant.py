@@ -14,9 +14,12 @@ import triton
 from triton.compiler import ASTSource
 
 from ... import _compat
+from .spills import has_spills
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
+_REGISTERS_PER_THREAD = 255
+_REGISTERS_PER_PROGRAM = 65536
 _ELEMENT_TYPES = {
     torch.float32: "fp32",
     torch.bfloat16: "bf16",
@@ -38,8 +41,6 @@ class Variant:
 
     ``types`` has a ``Pointer``, a scalar type such as ``"i32"``, None or a named tuple of these for
     each run-time argument. ``constants`` are the compile-time arguments, which follow them.
-    From NVIDIA's architecture ``spills_from`` on, ptxas would spill to fit one more program on a
-    multiprocessor, and is told to take the registers that it needs.
     """
 
     def __init__(
@@ -48,13 +49,11 @@ class Variant:
         types: tuple[Any, ...],
         constants: tuple[int, ...],
         warps: int,
-        spills_from: int | None = None,
     ) -> None:
         self.kernel = kernel
         self.types = types
         self.constants = constants
         self.warps = warps
-        self.spills_from = spills_from
         self._built: dict[int, Any] = {}  # by device
 
     def launch(self, device: torch.device, programs: int, *arguments: Any) -> None:
@@ -87,17 +86,19 @@ class Variant:
                 if isinstance(leaf, Pointer)
             },
         )
-        may_spill = (
-            self.spills_from and target.backend == "cuda" and target.arch >= self.spills_from
-        )
         options = {
             "num_warps": self.warps,
-            "maxnreg": 255 if may_spill else None,
             "debug": True,  # or device_assert vanishes
             "sanitize_overflow": False,
             "enable_fp_fusion": False,  # so that every variant rounds alike
         }
-        return triton.compile(source, target, options)
+        kernel = triton.compile(source, target, options)
+        if target.backend == "cuda" and has_spills(kernel.asm["cubin"]):
+            # ptxas spills to fit one more program on a multiprocessor, unless it is given a limit.
+            # Which kernels it does that to changes with its version and the architecture.
+            limit = min(_REGISTERS_PER_THREAD, _REGISTERS_PER_PROGRAM // (32 * self.warps))
+            kernel = triton.compile(source, target, {**options, "maxnreg": limit})
+        return kernel
 
 
 def _spelling(type_: Any) -> Any:

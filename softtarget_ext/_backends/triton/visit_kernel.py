@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .flags import is_set
 from .floats import store_float, to_float32
 from .link_kernel import NO_ROW
 from .rule import (
@@ -81,7 +82,7 @@ def visit_rows(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    records = source.records != 0
+    records = is_set(source.records)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     is_row = row < source.rows
     sample = tl.load(source.samples + row, is_row, other=0)
@@ -128,7 +129,7 @@ def _take_step(
     # Shows every thread the last step's count, and keeps the row's loads ahead of their uses.
     tl.debug_barrier()
     visits = tl.load(table.visits + step.sample, step.is_counted, other=0)
-    records = source.records != 0
+    records = is_set(source.records)
     OBSERVES: tl.constexpr = source.labels is None and source.probabilities is None
     visit = plan_visit(rule, visits, records, OBSERVES)
 
@@ -247,7 +248,7 @@ def _report_row(
     largest_average: tl.tensor,
     CLASSES: tl.constexpr,
 ) -> None:
-    is_weighted = (rule.weighs_by_confidence != 0) & visit.has_average & result.is_finite
+    is_weighted = is_set(rule.weighs_by_confidence) & visit.has_average & result.is_finite
     scale = tl.where(step.is_counted, tl.where(is_weighted, largest_average, 1.0), 0.0)
     share = scale
     if source.labels is not None and rule.weight is not None:
