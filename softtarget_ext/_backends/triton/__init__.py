@@ -1,4 +1,4 @@
-"""The ``triton`` back end. Triton is slow to import, so that waits until it is asked for."""
+"""The ``triton`` back end. Triton is slow to import, so it is imported at first use."""
 
 import functools
 import os
@@ -16,8 +16,8 @@ class TritonBackend(GpuBackend):
     max_rows_linked_in_kernel = 16384
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
-        is_emulated = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        if device.type != "cuda" and not is_emulated:
+        is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        if device.type != "cuda" and not is_interpreted:
             return Unavailable("it takes tensors on a GPU, or on the CPU under TRITON_INTERPRET=1")
         if device.type == "cuda" and not torch.cuda.is_available():
             return Unavailable("torch sees no GPU")

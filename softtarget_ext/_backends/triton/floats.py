@@ -5,26 +5,32 @@ import triton.language as tl
 
 from .variant import IS_INTERPRETED
 
-# The interpreter's own casts to and from bfloat16 truncate, and mistake subnormal numbers.
-CASTS_BY_HAND = tl.constexpr(IS_INTERPRETED)
+FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+# The interpreter's own casts to and from bfloat16 truncate, and get subnormal numbers wrong.
+EMULATES_CASTS = tl.constexpr(IS_INTERPRETED)
 
 
 @triton.jit
 def to_float32(values: tl.tensor) -> tl.tensor:
-    if CASTS_BY_HAND and values.dtype == tl.bfloat16:
+    if EMULATES_CASTS and values.dtype == tl.bfloat16:
         bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
         values = bits.to(tl.float32, bitcast=True)
     return values.to(tl.float32)
 
 
 @triton.jit
-def store_float(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Round float32 values to the nearest of the pointers' type, ties to even."""
-    if CASTS_BY_HAND and pointers.dtype.element_ty == tl.bfloat16:
+def round_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round float32 values to the nearest of ``DTYPE``, ties to even."""
+    if EMULATES_CASTS and DTYPE.is_bf16():
         bits = values.to(tl.uint32, bitcast=True)
         rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, values, mask)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def store_float(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, round_to(values, pointers.dtype.element_ty), mask)
 
 
 @triton.jit

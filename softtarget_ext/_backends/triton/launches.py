@@ -1,46 +1,24 @@
-"""Which kernels run, and in what shape."""
+"""The kernels that each operation launches, and their arguments."""
 
-import functools
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from ..._checks import check_ranges
-from ..._operands import Batch, DenseTensors, Outputs, Rule, gradient_dtype
+from ..._operands import Batch, DenseTensors, Outputs, Rule
 from ..alignment import pack_width
-from .link_kernel import link_rows
+from .batch import KernelBatch
+from .dense_kernel import KernelDenseTable
+from .outputs import KernelOutputs
 from .rule import KernelRule
-from .scale_kernels import reduce_rows, scale_rows
-from .variant import IS_INTERPRETED, Pointer, Variant
-from .visit_kernel import Report, Source, Table, visit_rows
+from .signatures import dense_variant, link_variant, reduce_variant, scale_variant
+from .variant import IS_INTERPRETED
 
-MAX_CLASSES_IN_REGISTERS = 4096  # twice as many spill
-
-_LINKED_PER_PROGRAM = 16
-_FLOATS, _INT32S, _INT64S = Pointer(torch.float32), Pointer(torch.int32), Pointer(torch.int64)
-_NO_REPORT = Report(False, None, None, None, 1.0)
-
-
-class Tile(NamedTuple):
-    """What one program holds at a time."""
-
-    rows: int
-    block: int  # classes
-    warps: int
-
-
-@functools.cache
-def tile_for(classes: int) -> Tile:
-    """It depends on the class count alone, so a row's sums have the same bits in any batch."""
-    block = max(16, triton.next_power_of_2(classes))
-    if block > MAX_CLASSES_IN_REGISTERS:
-        block = 2048
-    # The interpreter's time goes by programs, almost whatever their size.
-    rows = 16 if IS_INTERPRETED else max(1, 32 * pack_width(classes) // block)
-    return Tile(rows, block, warps=max(1, block // 512))
+_NO_OUTPUTS = KernelOutputs(
+    is_wanted=False, gradient=None, factors=None, loss_terms=None, gradient_scale=1.0
+)
 
 
 def probe(device: torch.device) -> None:
@@ -48,7 +26,7 @@ def probe(device: torch.device) -> None:
     if not IS_INTERPRETED:
         with torch.cuda.device(device):
             target = triton.runtime.driver.active.get_current_target()
-            _link_variant(has_labels=True).compile(target)
+            link_variant(has_labels=True).compile(target)
     elif device.type == "cuda":
         raise RuntimeError("TRITON_INTERPRET is set, so its kernels would run on the CPU")
 
@@ -62,70 +40,84 @@ def dense_pass(
     workspace: Tensor,
     is_linked: bool,
 ) -> None:
-    rows, reduction = batch.logits.shape[0], rule.options.reduction
-    is_mean = reduction == "mean"
-    tallies = workspace[2:].view(torch.float32)
-    if rows:
-        report = _NO_REPORT
-        if outputs is not None:
-            scale = 1 / rows if is_mean else 1.0
-            report = Report(True, outputs.gradient, outputs.factors, tallies, scale)
-        _visit(batch, table, rule, record, report, workspace, is_linked)
-    if outputs is not None and reduction == "none":
-        outputs.loss.copy_(tallies[0])
-    elif outputs is not None:
-        _reduce_variant(outputs.loss.dtype).launch(
-            tallies.device, 1, tallies, outputs.loss, outputs.factors, rows, is_mean
+    logits, ignore_index = batch.logits, rule.options.ignore_index
+    rows, classes = logits.shape
+    if IS_INTERPRETED:  # which ignores device assertions
+        check_ranges(batch, len(table.visits), ignore_index)
+    kernel_batch = _kernel_batch(batch, table.visits)
+    loss_terms = workspace[2:].view(torch.float32)
+    if record and not is_linked:
+        link_variant(kernel_batch.labels is not None).launch(
+            logits.device,
+            rows,
+            samples=batch.samples,
+            labels=kernel_batch.labels,
+            links=workspace,
+            num_rows=rows,
+            ignore_index=ignore_index,
         )
+    dense_variant(classes, logits.dtype, _target_dtype(batch), rule.weight is not None).launch(
+        logits.device,
+        rows,
+        batch=kernel_batch,
+        table=KernelDenseTable(ema=table.ema, visits=table.visits),
+        rule=_kernel_rule(rule),
+        outputs=_kernel_outputs(outputs, loss_terms, rule),
+        links=workspace,
+        records=record,
+    )
+    if outputs is not None:
+        _reduce(loss_terms, outputs, rule)
 
 
 def backward(gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
     rows, classes = gradient.shape
-    if not rows:
-        return
     source, destination = gradient.data_ptr(), result.data_ptr()
     width = math.gcd(
         pack_width(classes), source // gradient.itemsize, destination // result.itemsize
     )
-    _scale_variant(classes, width, gradient.dtype, upstream.dtype, result.dtype).launch(
+    scale_variant(classes, width, gradient.dtype, upstream.dtype, result.dtype).launch(
         gradient.device,
-        _divide_up(rows, tile_for(classes).rows),
-        *(gradient, factors, upstream, result, rows, upstream.dim(), source == destination),
+        rows,
+        gradient=gradient,
+        scales=factors,
+        upstream=upstream,
+        result=result,
+        num_rows=rows,
+        upstream_stride=upstream.dim(),
+        is_in_place=source == destination,
     )
 
 
-def _visit(
-    batch: Batch,
-    table: DenseTensors,
-    rule: Rule,
-    records: bool,
-    report: Report,
-    links: Tensor,
-    is_linked: bool,
-) -> None:
-    if IS_INTERPRETED:  # which ignores device assertions
-        check_ranges(batch, len(table.visits), rule.options.ignore_index)
-    logits, target, samples = batch
-    rows, classes = logits.shape
-    device = logits.device
-    labels = probabilities = None
-    if target is not None and target.dtype is torch.int64:
-        labels = target
-    else:
-        probabilities = target
+def _reduce(loss_terms: Tensor, outputs: Outputs, rule: Rule) -> None:
+    reduction, rows = rule.options.reduction, loss_terms.shape[1]
+    if reduction == "none":
+        outputs.loss.copy_(loss_terms[0])
+        return
+    reduce_variant(outputs.loss.dtype).launch(
+        loss_terms.device,
+        rows,
+        loss_terms=loss_terms,
+        loss=outputs.loss,
+        scales=outputs.factors,
+        num_rows=rows,
+        is_mean=reduction == "mean",
+    )
 
-    if records and not is_linked:
-        programs = _divide_up(rows, _LINKED_PER_PROGRAM)
-        _link_variant(labels is not None).launch(
-            device, programs, samples, labels, links, rows, rule.options.ignore_index
-        )
 
-    source = Source(logits, labels, probabilities, samples, links, rows, len(table.ema), records)
-    target_dtype = None if target is None else target.dtype
-    _visit_variant(classes, logits.dtype, target_dtype, rule.weight is not None).launch(
-        device,
-        _divide_up(rows, tile_for(classes).rows),
-        *(source, Table(table.ema, table.visits), _kernel_rule(rule), report),
+def _target_dtype(batch: Batch) -> torch.dtype | None:
+    return None if batch.target is None else batch.target.dtype
+
+
+def _kernel_batch(batch: Batch, visits: Tensor) -> KernelBatch:
+    has_labels = _target_dtype(batch) is torch.int64
+    return KernelBatch(
+        logits=batch.logits,
+        labels=batch.target if has_labels else None,
+        probabilities=None if has_labels else batch.target,
+        samples=batch.samples,
+        num_rows=batch.samples.shape[0],
+        num_samples=visits.shape[0],
     )
 
 
@@ -144,46 +136,14 @@ def _kernel_rule(rule: Rule) -> KernelRule:
     )
 
 
-def _divide_up(count: int, size: int) -> int:
-    return (count + size - 1) // size
-
-
-@functools.cache
-def _link_variant(has_labels: bool) -> Variant:
-    types = (_INT64S, _INT64S if has_labels else None, _INT32S, "i32", "i64")
-    return Variant(link_rows, types, (_LINKED_PER_PROGRAM, 512), warps=8)
-
-
-@functools.cache
-def _visit_variant(
-    classes: int, dtype: torch.dtype, target_dtype: torch.dtype | None, has_weight: bool
-) -> Variant:
-    width = pack_width(classes)
-    floats = Pointer(torch.float32, width)
-    labels = _INT64S if target_dtype is torch.int64 else None
-    probabilities = floats if target_dtype is torch.float32 else None
-    gradient = Pointer(gradient_dtype(torch.empty(0, dtype=dtype)), width)
-    weight = floats if has_weight else None
-    types = (
-        Source(Pointer(dtype, width), labels, probabilities, _INT64S, _INT32S, "i32", "i64", "i32"),
-        Table(floats, _INT32S),
-        KernelRule(_FLOATS, weight),
-        Report("i32", gradient, _FLOATS, _FLOATS, "fp32"),
+def _kernel_outputs(outputs: Outputs | None, loss_terms: Tensor, rule: Rule) -> KernelOutputs:
+    if outputs is None:
+        return _NO_OUTPUTS
+    rows = loss_terms.shape[1]
+    return KernelOutputs(
+        is_wanted=True,
+        gradient=outputs.gradient,
+        factors=outputs.factors,
+        loss_terms=loss_terms,
+        gradient_scale=1 / rows if rows and rule.options.reduction == "mean" else 1.0,
     )
-    rows, block, warps = tile_for(classes)
-    return Variant(visit_rows, types, (classes, rows, block), warps)
-
-
-@functools.cache
-def _reduce_variant(loss_dtype: torch.dtype) -> Variant:
-    types = (_FLOATS, Pointer(loss_dtype), _FLOATS, "i32", "i32")
-    return Variant(reduce_rows, types, (2048,), warps=8)
-
-
-@functools.cache
-def _scale_variant(
-    classes: int, width: int, kept: torch.dtype, upstream: torch.dtype, result: torch.dtype
-) -> Variant:
-    pointers = (Pointer(kept, width), _FLOATS, Pointer(upstream), Pointer(result, width))
-    rows, block, warps = tile_for(classes)
-    return Variant(scale_rows, (*pointers, "i32", "i32", "i32"), (classes, rows, block), warps)

@@ -1,8 +1,8 @@
 """The rule for a tile of rows, in the terms of ``csrc/rule.h``.
 
 The new average and the target are both linear in the stored average, the prediction and the label.
-So the schedule comes down to six coefficients, one sweep over a row gathers every sum that the loss
-needs, and a second writes the row out. What belongs to a whole row has shape [rows, 1].
+So the schedule reduces to six coefficients, one sweep over a row gathers the sums that the gradient
+needs, and a second writes the row out. A value that belongs to a whole row has shape [rows, 1].
 """
 
 from typing import NamedTuple
@@ -12,28 +12,25 @@ import triton.language as tl
 
 from ..._options import INT32_MAX
 from .flags import is_set
-from .floats import weighted
+from .floats import FLOAT32_MAX, weighted
 
-MOST_VISITS = tl.constexpr(INT32_MAX)
-FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+MAX_VISITS = tl.constexpr(INT32_MAX)
 
 
 class KernelRule(NamedTuple):
-    """``Rule`` as kernels take it. Each scalar's default is its type in a kernel's signature."""
-
-    rates: tl.tensor
-    weight: tl.tensor
-    burn_in: tl.tensor = "i32"
-    update_every: tl.tensor = "i32"
-    ignore_index: tl.tensor = "i64"
-    label_smoothing: tl.tensor = "fp32"
-    starts_at_label: tl.tensor = "i32"
-    lagged: tl.tensor = "i32"
-    weighs_by_confidence: tl.tensor = "i32"
+    rates: tl.tensor  # [2]: beta, gamma
+    weight: tl.tensor  # [classes], or None
+    burn_in: tl.tensor
+    update_every: tl.tensor
+    ignore_index: tl.tensor
+    label_smoothing: tl.tensor
+    starts_at_label: tl.tensor
+    lagged: tl.tensor
+    weighs_by_confidence: tl.tensor
 
 
 class Mix(NamedTuple):
-    """The coefficients of the table's row, of softmax(logits) and of the smoothed label."""
+    """The coefficients of the stored average, of softmax(logits) and of the smoothed label."""
 
     stored: tl.tensor
     prediction: tl.tensor
@@ -50,10 +47,10 @@ class Visit(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Neighbouring classes of each row. Past the row's end, logits are -inf and the rest 0.
+    """Some classes of each row.
 
-    The average and the target each have a fixed part, known before the softmax's divisor is, and
-    a live part that is a multiple of the prediction.
+    The average and the target each have a fixed part, which does not depend on the logits, and a
+    live part, which is a multiple of the prediction.
     """
 
     column: tl.tensor
@@ -64,7 +61,7 @@ class Chunk(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Sums over the classes so far, of logits less the ``largest``.
+    """Sums over the classes so far, with the logits shifted by the ``largest`` of them.
 
     Each part of the target has a mass, sum(w t), and a dot product with the shifted logits.
     """
@@ -102,49 +99,91 @@ def plan_visit(
 
     stored = had_average.to(tl.float32)
     label = tl.where(starts_at_label, 1 - stored, 0.0)
-    old = Mix(stored, 1 - stored - label, label)
-    kept = tl.where(writes_table, tl.load(rule.rates), 1.0)
-    average = Mix(kept * old.stored, kept * old.prediction + (1 - kept), kept * old.label)
+    old = Mix(stored=stored, prediction=1 - stored - label, label=label)
+    beta = tl.where(writes_table, tl.load(rule.rates), 1.0)
+    average = Mix(
+        stored=beta * old.stored,
+        prediction=beta * old.prediction + (1 - beta),
+        label=beta * old.label,
+    )
 
     gamma = tl.where(has_average, tl.load(rule.rates + 1), 0.0)
     lagged = is_set(rule.lagged)
     target = Mix(
-        gamma * tl.where(lagged, old.stored, average.stored),
-        gamma * tl.where(lagged, old.prediction, average.prediction),
-        gamma * tl.where(lagged, old.label, average.label) + (1 - gamma),
+        stored=gamma * tl.where(lagged, old.stored, average.stored),
+        prediction=gamma * tl.where(lagged, old.prediction, average.prediction),
+        label=gamma * tl.where(lagged, old.label, average.label) + (1 - gamma),
     )
-    visits_after = tl.minimum(visits, MOST_VISITS - 1) + 1
-    return Visit(average, target, had_average, has_average, writes_table, visits_after)
+    return Visit(
+        average=average,
+        target=target,
+        had_average=had_average,
+        has_average=has_average,
+        writes_table=writes_table,
+        visits_after=tl.minimum(visits, MAX_VISITS - 1) + 1,
+    )
 
 
 @triton.jit
-def sum_chunk(chunk: Chunk, floor: tl.tensor) -> Sums:
-    """The sums of one chunk, shifted by its largest logit or by ``floor`` if that is larger."""
-    largest = tl.maximum(tl.max(chunk.logits, 1, keep_dims=True), floor)
+def make_chunk(
+    visit: Visit,
+    column: tl.tensor,
+    logits: tl.tensor,
+    stored: tl.tensor,
+    label: tl.tensor,
+    weight: tl.tensor,
+) -> Chunk:
+    return Chunk(
+        column=column,
+        logits=logits,
+        fixed_average=tl.fma(visit.average.stored, stored, visit.average.label * label),
+        fixed_target=tl.fma(visit.target.stored, stored, visit.target.label * label) * weight,
+        weight=weight,
+    )
+
+
+@triton.jit
+def empty_sums(ROWS: tl.constexpr) -> Sums:
+    zero = tl.full((ROWS, 1), 0, tl.float32)
+    # Not -inf, or a chunk of masked classes would be shifted to -inf - -inf, which is NaN.
+    lowest = zero - FLOAT32_MAX
+    return Sums(
+        largest=lowest, exp=zero, fixed_mass=zero, fixed_dot=zero, live_mass=zero, live_dot=zero
+    )
+
+
+@triton.jit
+def sum_chunk(chunk: Chunk, least_shift: tl.tensor) -> Sums:
+    """The sums of one chunk, shifted by its largest logit or by ``least_shift`` if that is more."""
+    largest = tl.maximum(tl.max(chunk.logits, 1, keep_dims=True), least_shift)
     shifted = chunk.logits - largest
     # The dot products go first, to free the registers of the shifted logits.
     fixed_dot = tl.sum(weighted(chunk.fixed_target, shifted), 1, keep_dims=True)
     exp = tl.exp(shifted)
     live = chunk.weight * exp
-    live_dot = tl.sum(weighted(live, shifted), 1, keep_dims=True)
-    fixed_mass = tl.sum(chunk.fixed_target, 1, keep_dims=True)
-    live_mass = tl.sum(live, 1, keep_dims=True)
-    return Sums(largest, tl.sum(exp, 1, keep_dims=True), fixed_mass, fixed_dot, live_mass, live_dot)
+    return Sums(
+        largest=largest,
+        fixed_dot=fixed_dot,
+        live_dot=tl.sum(weighted(live, shifted), 1, keep_dims=True),
+        fixed_mass=tl.sum(chunk.fixed_target, 1, keep_dims=True),
+        live_mass=tl.sum(live, 1, keep_dims=True),
+        exp=tl.sum(exp, 1, keep_dims=True),
+    )
 
 
 @triton.jit
 def merge_sums(earlier: Sums, later: Sums) -> Sums:
-    """Restate the earlier sums for the later shift, which is no smaller, and add."""
+    """Rescale the earlier sums to the later shift, which is no smaller, and add."""
     change = earlier.largest - later.largest
     decay = tl.exp(change)
     live_mass = decay * earlier.live_mass
     return Sums(
-        later.largest,
-        later.exp + decay * earlier.exp,
-        later.fixed_mass + earlier.fixed_mass,
-        later.fixed_dot + earlier.fixed_dot + weighted(earlier.fixed_mass, change),
-        later.live_mass + live_mass,
-        later.live_dot + weighted(decay, earlier.live_dot) + weighted(live_mass, change),
+        largest=later.largest,
+        exp=later.exp + decay * earlier.exp,
+        fixed_mass=later.fixed_mass + earlier.fixed_mass,
+        fixed_dot=later.fixed_dot + earlier.fixed_dot + weighted(earlier.fixed_mass, change),
+        live_mass=later.live_mass + live_mass,
+        live_dot=later.live_dot + weighted(decay, earlier.live_dot) + weighted(live_mass, change),
     )
 
 
@@ -155,7 +194,28 @@ def finish_row(sums: Sums, target: Mix) -> RowResult:
     mass = sums.fixed_mass + live * sums.live_mass
     # No term is negative, so nothing cancels.
     loss = mass * tl.log(sums.exp) - sums.fixed_dot - live * sums.live_dot
-    # A maximum drops NaN. The mass does not: NaN, +inf, a row of -inf and a NaN target spoil it.
+    # A maximum drops NaN, so test the mass. A NaN or +inf logit, a row of -inf and a NaN target
+    # all make it NaN.
     is_finite = tl.abs(mass) <= FLOAT32_MAX
-    loss = tl.where(is_finite, loss, float("nan"))
-    return RowResult(sums.largest, inverse_sum, mass, loss, is_finite)
+    return RowResult(
+        largest=sums.largest,
+        inverse_sum=inverse_sum,
+        mass=mass,
+        loss=tl.where(is_finite, loss, float("nan")),
+        is_finite=is_finite,
+    )
+
+
+@triton.jit
+def average_at(visit: Visit, result: RowResult, chunk: Chunk, exp: tl.tensor) -> tl.tensor:
+    """The new average. ``exp`` is ``exp(chunk.logits - result.largest)``."""
+    return tl.fma(visit.average.prediction * result.inverse_sum, exp, chunk.fixed_average)
+
+
+@triton.jit
+def gradient_at(
+    visit: Visit, result: RowResult, chunk: Chunk, exp: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    """``scale * (mass * p - w t)``, or NaN in a row that is not finite."""
+    slope = (result.mass - chunk.weight * visit.target.prediction) * result.inverse_sum
+    return tl.where(result.is_finite, scale, float("nan")) * (slope * exp - chunk.fixed_target)

@@ -1,8 +1,8 @@
 """Compiles and launches a kernel for argument types that the caller states.
 
 ``kernel[grid](...)`` would specialise on the alignment of each pointer and the value of each
-integer. That costs Python time at every launch, and worse, it lets an address choose how a row is
-spread over threads, and so the order of its sums and the bits of the table.
+integer. That costs Python time at every launch. It also lets an address decide how a row is spread
+over threads, which changes the order of its sums and so the bits of the table.
 """
 
 import warnings
@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 
 from ... import _compat
 from .spills import has_spills
+from .tiles import divide_up
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -39,42 +40,57 @@ class Pointer(NamedTuple):
 class Variant:
     """One build of a kernel.
 
-    ``types`` has a ``Pointer``, a scalar type such as ``"i32"``, None or a named tuple of these for
-    each run-time argument. ``constants`` are the compile-time arguments, which follow them.
+    ``types`` maps the name of each run-time argument to a ``Pointer``, a scalar type such as
+    ``"i32"``, None, or a named tuple of these. ``constants`` holds the compile-time arguments.
+    A program takes ``rows`` rows; if that is None, a single program takes them all.
     """
 
     def __init__(
         self,
         kernel: Any,
-        types: tuple[Any, ...],
-        constants: tuple[int, ...],
+        types: dict[str, Any],
+        constants: dict[str, Any],
+        *,
         warps: int,
+        rows: int | None,
     ) -> None:
         self.kernel = kernel
         self.types = types
         self.constants = constants
         self.warps = warps
+        self.rows = rows
         self._built: dict[int, Any] = {}  # by device
 
-    def launch(self, device: torch.device, programs: int, *arguments: Any) -> None:
-        """Run on the device's current stream, which differs between threads."""
+    def launch(self, device: torch.device, rows: int, /, **arguments: Any) -> None:
+        """Run on ``rows`` rows, on the device's current stream, which differs between threads."""
+        programs = 1 if self.rows is None else divide_up(rows, self.rows)
+        if not programs:
+            return
+        values = self._in_order(arguments)
         if IS_INTERPRETED:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about inf and NaN
-                self.kernel[(programs,)](*map(_without_bools, arguments), *self.constants)
+                self.kernel[(programs,)](*map(_without_bools, values))
             return
-        number = device.index
-        with torch.cuda.device(number):
-            if number not in self._built:
-                self._built[number] = self.compile(
-                    triton.runtime.driver.active.get_current_target()
-                )
-            stream = _compat.current_raw_stream(number)
-            self._built[number][programs, 1, 1](*arguments, *self.constants, stream=stream)
+        with torch.cuda.device(device.index):
+            stream = _compat.current_raw_stream(device.index)
+            self._build_for(device)[programs, 1, 1](*values, stream=stream)
+
+    def _build_for(self, device: torch.device) -> Any:
+        """``device`` must be the current one."""
+        if device.index not in self._built:
+            target = triton.runtime.driver.active.get_current_target()
+            self._built[device.index] = self.compile(target)
+        return self._built[device.index]
+
+    def _in_order(self, arguments: dict[str, Any]) -> tuple[Any, ...]:
+        """The run-time arguments and the constants, in the order of the kernel's parameters."""
+        by_name = arguments | self.constants
+        return tuple([by_name[name] for name in self.kernel.arg_names])
 
     def compile(self, target: Any) -> Any:
         """Build for a ``GPUTarget``, which need not be present."""
-        types = (*self.types, *self.constants)
+        types = self._in_order(self.types)
         leaves = dict(_leaves(types))
         source = ASTSource(
             self.kernel,
@@ -88,7 +104,7 @@ class Variant:
         )
         options = {
             "num_warps": self.warps,
-            "debug": True,  # or device_assert vanishes
+            "debug": True,  # without it, device_assert compiles to nothing
             "sanitize_overflow": False,
             "enable_fp_fusion": False,  # so that every variant rounds alike
         }
@@ -118,7 +134,7 @@ def _leaves(type_: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int,
 
 
 def _without_bools(argument: Any) -> Any:
-    """The interpreter cannot take a bool, so kernels take their flags as integers."""
+    """Older interpreters cannot take a bool, so kernels take their flags as integers."""
     if isinstance(argument, tuple):
         return type(argument)(*map(_without_bools, argument))
     return int(argument) if isinstance(argument, bool) else argument

@@ -63,7 +63,7 @@ def test_the_calls_cover_every_tile_and_every_combination_of_types(compiler):
 
 def test_a_step_takes_four_launches(compiler):
     kernels = compiler(triton_compiler.launched_kernels, Call(1000, float32, "labels", False))
-    assert kernels == ["link_rows", "visit_rows", "reduce_rows", "scale_rows"]
+    assert kernels == ["link_rows", "dense_rows", "reduce_rows", "scale_rows"]
 
 
 @every_call
@@ -88,20 +88,21 @@ def test_nvidia_code(compiler, call, architecture, tmp_path):
         (functions[name],) = read_functions(tmp_path / name)
         assert functions[name].stack_bytes == 0, f"{name} spills"
 
-    visit = builds["visit_rows"]
+    visit = builds["dense_rows"]
     assert visit.assembly.count("call.uni") >= 1 + (call.target == "labels")
     assert "__assertfail" in visit.assembly
     assert visit.shared_bytes <= 256, "a row passes through shared memory"
     if call.classes % 4 == 0:
-        assert 128 in functions["visit_rows"].access_bits("LDG")
-        assert 128 in functions["visit_rows"].access_bits("STG")
+        assert 128 in functions["dense_rows"].access_bits("LDG")
+        assert 128 in functions["dense_rows"].access_bits("STG")
         check_every_tensor_is_loaded_four_classes_at_a_time(call, visit)
     if call.classes % 4 == 0 and call.target != "none":
         assert 4 * torch.finfo(call.dtype).bits in functions["scale_rows"].access_bits("STG")
 
 
 def check_every_tensor_is_loaded_four_classes_at_a_time(call, visit):
-    classes, rows, block = visit.constants
+    tile = visit.constants["TILE"]
+    classes, rows, block = tile.classes, tile.rows, tile.block
     tensors = 2 + (call.target == "probabilities") + call.has_weight
     loads_per_chunk = tensors * rows * block // (4 * 32 * visit.warps)
     sweeps = 1 if classes <= block else 2
@@ -113,6 +114,6 @@ def test_amd_code(compiler, call):
     builds = compiler(triton_compiler.build, call, ("hip", "gfx942", 64))
     for name, build in builds.items():
         assert re.search(r"\.private_segment_fixed_size: 0\b", build.assembly), f"{name} spills"
-    assert "s_trap" in builds["visit_rows"].assembly, "the range assertion is missing"
+    assert "s_trap" in builds["dense_rows"].assembly, "the range assertion is missing"
     if call.classes % 4 == 0 and call.classes > 128:  # shorter rows leave a lane fewer than four
-        assert "global_load_dwordx4" in builds["visit_rows"].assembly
+        assert "global_load_dwordx4" in builds["dense_rows"].assembly

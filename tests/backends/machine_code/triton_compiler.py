@@ -21,7 +21,7 @@ class Call(NamedTuple):
 
 
 class Build(NamedTuple):
-    constants: tuple[int, ...]
+    constants: dict
     warps: int
     shared_bytes: int
     assembly: str  # PTX or AMD's
@@ -33,9 +33,9 @@ def leave_the_interpreter():
 
 
 def tiles_of(class_counts):
-    from softtarget_ext._backends.triton.launches import tile_for
+    from softtarget_ext._backends.triton.tiles import dense_tile
 
-    return {tuple(tile_for(classes)) for classes in class_counts}
+    return {(tile.rows, tile.block, tile.warps) for tile in map(dense_tile, class_counts)}
 
 
 def launched_kernels(call):
@@ -50,7 +50,9 @@ def argument_mismatches(call, offset):
         f"{variant.kernel.__name__}{list(path)}: {value!r:.40} is no {type_}"
         for variant, arguments in _launches(call, offset)
         for (path, type_), (_, value) in zip(
-            _leaves(variant.types), _leaves(arguments), strict=True
+            _leaves(tuple(variant.types[name] for name in arguments)),
+            _leaves(tuple(arguments.values())),
+            strict=True,
         )
         if not _fits(value, type_)
     ]
@@ -68,7 +70,7 @@ def update_runs_the_code_of_loss(call):
     of_loss = {variant for variant, _ in _launches(call, rows=300)}
     with mock.patch.object(backend, "dense_pass", update_instead):
         of_update = _launches(call, offset=1)
-    (visit,) = (variant for variant, _ in of_update if variant.kernel.__name__ == "visit_rows")
+    (visit,) = (variant for variant, _ in of_update if variant.kernel.__name__ == "dense_rows")
     return visit in of_loss
 
 
@@ -109,7 +111,7 @@ def _launches(call, offset=0, rows=3):
                 zeros(rows, dtype=torch.int64) if call.target == "labels" else zeros(*logits.shape)
             )
             criterion(logits, target, index).backward()
-    return [(launched.args[0], launched.args[3:]) for launched in launch.call_args_list]
+    return [(launched.args[0], launched.kwargs) for launched in launch.call_args_list]
 
 
 def _fits(value, type_):

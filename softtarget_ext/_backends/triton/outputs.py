@@ -1,0 +1,48 @@
+"""The outputs as the kernels take them, and the writing of each row's loss and factors."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .batch import NO_ROW, KernelBatch, Rows, is_below
+from .flags import is_set
+from .rule import KernelRule, RowResult, Visit
+
+
+class KernelOutputs(NamedTuple):
+    """A run-time flag turns them off, so a pass records the same bits with and without them."""
+
+    is_wanted: tl.tensor
+    gradient: tl.tensor  # [rows, classes]
+    factors: tl.tensor  # [2, rows]: scale, mass
+    loss_terms: tl.tensor  # [2, rows]: loss, share of the mean's divisor
+    gradient_scale: tl.tensor  # 1 / rows for a mean, which reduce_rows corrects if need be
+
+
+@triton.jit
+def write_row_outputs(
+    batch: KernelBatch,
+    rule: KernelRule,
+    outputs: KernelOutputs,
+    rows: Rows,
+    visit: Visit,
+    result: RowResult,
+    loss: tl.tensor,
+    largest_average: tl.tensor,
+    CLASSES: tl.constexpr,
+) -> None:
+    is_weighted = is_set(rule.weighs_by_confidence) & visit.has_average & result.is_finite
+    scale = tl.where(rows.is_counted, tl.where(is_weighted, largest_average, 1.0), 0.0)
+    share = scale
+    if batch.labels is not None and rule.weight is not None:
+        is_class = rows.is_counted & is_below(rows.label, CLASSES)
+        share *= tl.load(rule.weight + rows.label, is_class, other=0.0)
+    loss = tl.where(rows.is_counted, scale * loss, 0.0)
+    mass = tl.where(rows.is_counted, outputs.gradient_scale * result.mass, 0.0)
+
+    is_row = rows.row != NO_ROW
+    tl.store(outputs.loss_terms + rows.row, loss, is_row)
+    tl.store(outputs.loss_terms + batch.num_rows + rows.row, share, is_row)
+    tl.store(outputs.factors + rows.row, scale, is_row)
+    tl.store(outputs.factors + batch.num_rows + rows.row, mass, is_row)

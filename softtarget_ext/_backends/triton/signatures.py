@@ -1,0 +1,112 @@
+"""The argument types and compile-time constants of each kernel's variants."""
+
+import functools
+
+import torch
+
+from ..._operands import gradient_dtype
+from ..alignment import pack_width
+from .batch import KernelBatch
+from .dense_kernel import KernelDenseTable, dense_rows
+from .link_kernel import link_rows
+from .outputs import KernelOutputs
+from .rule import KernelRule
+from .scale_kernels import reduce_rows, scale_rows
+from .tiles import dense_tile
+from .variant import IS_INTERPRETED, Pointer, Variant
+
+_FLOATS, _INT32S, _INT64S = Pointer(torch.float32), Pointer(torch.int32), Pointer(torch.int64)
+
+
+@functools.cache
+def link_variant(has_labels: bool) -> Variant:
+    types = {
+        "samples": _INT64S,
+        "labels": _INT64S if has_labels else None,
+        "links": _INT32S,
+        "num_rows": "i32",
+        "ignore_index": "i64",
+    }
+    rows = 16
+    return Variant(link_rows, types, {"ROWS": rows, "OTHERS": 512}, warps=8, rows=rows)
+
+
+@functools.cache
+def dense_variant(
+    classes: int, dtype: torch.dtype, target_dtype: torch.dtype | None, has_weight: bool
+) -> Variant:
+    width = pack_width(classes)
+    types = {
+        "batch": _batch_type(dtype, target_dtype, width),
+        "table": KernelDenseTable(ema=Pointer(torch.float32, width), visits=_INT32S),
+        "rule": _rule_type(has_weight, width),
+        "outputs": _outputs_type(dtype, width),
+        "links": _INT32S,
+        "records": "i32",
+    }
+    tile = dense_tile(classes, IS_INTERPRETED)
+    return Variant(dense_rows, types, {"TILE": tile}, warps=tile.warps, rows=tile.rows)
+
+
+@functools.cache
+def reduce_variant(loss_dtype: torch.dtype) -> Variant:
+    types = {
+        "loss_terms": _FLOATS,
+        "loss": Pointer(loss_dtype),
+        "scales": _FLOATS,
+        "num_rows": "i32",
+        "is_mean": "i32",
+    }
+    return Variant(reduce_rows, types, {"ROWS": 2048}, warps=8, rows=None)
+
+
+@functools.cache
+def scale_variant(
+    classes: int, width: int, gradient: torch.dtype, upstream: torch.dtype, result: torch.dtype
+) -> Variant:
+    types = {
+        "gradient": Pointer(gradient, width),
+        "scales": _FLOATS,
+        "upstream": Pointer(upstream),
+        "result": Pointer(result, width),
+        "num_rows": "i32",
+        "upstream_stride": "i32",
+        "is_in_place": "i32",
+    }
+    tile = dense_tile(classes, IS_INTERPRETED)
+    return Variant(scale_rows, types, {"TILE": tile}, warps=tile.warps, rows=tile.rows)
+
+
+def _batch_type(dtype: torch.dtype, target_dtype: torch.dtype | None, width: int) -> KernelBatch:
+    return KernelBatch(
+        logits=Pointer(dtype, width),
+        labels=_INT64S if target_dtype is torch.int64 else None,
+        probabilities=Pointer(torch.float32, width) if target_dtype is torch.float32 else None,
+        samples=_INT64S,
+        num_rows="i32",
+        num_samples="i64",
+    )
+
+
+def _rule_type(has_weight: bool, width: int) -> KernelRule:
+    return KernelRule(
+        rates=_FLOATS,
+        weight=Pointer(torch.float32, width) if has_weight else None,
+        burn_in="i32",
+        update_every="i32",
+        ignore_index="i64",
+        label_smoothing="fp32",
+        starts_at_label="i32",
+        lagged="i32",
+        weighs_by_confidence="i32",
+    )
+
+
+def _outputs_type(dtype: torch.dtype, width: int) -> KernelOutputs:
+    return KernelOutputs(
+        is_wanted="i32",
+        gradient=Pointer(gradient_dtype(torch.empty(0, dtype=dtype)), width),
+        factors=_FLOATS,
+        loss_terms=_FLOATS,
+        gradient_scale="fp32",
+    )
