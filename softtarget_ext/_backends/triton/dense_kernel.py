@@ -13,6 +13,15 @@ import triton.language as tl
 from .batch import NO_ROW, KernelBatch, Rows, read_rows, row_offset, smoothed_label
 from .flags import is_set
 from .floats import FLOAT32_MAX, store_float, to_float32
+from .label_check import (
+    NO_LABEL,
+    Argmax,
+    LabelCheck,
+    empty_argmax,
+    merge_argmax,
+    reduce_argmax,
+    report_changes,
+)
 from .outputs import KernelOutputs, write_row_outputs
 from .rule import (
     Chunk,
@@ -48,6 +57,7 @@ class RawChunk(NamedTuple):
 def dense_rows(
     batch: KernelBatch,
     table: KernelDenseTable,
+    check: LabelCheck,  # off unless the pass records and has a target
     rule: KernelRule,
     outputs: KernelOutputs,
     links: tl.tensor,  # [2, rows]: previous, next. Read only if the pass records
@@ -65,7 +75,7 @@ def dense_rows(
         if batch.labels is not None:
             label = tl.load(batch.labels + row, is_row, other=0).to(tl.int32)
         rows = Rows(row=row, sample=first.sample, label=label, is_counted=is_row & first.is_counted)
-        _visit(batch, table, rule, outputs, rows, is_set(records), TILE)
+        _visit(batch, table, check, rule, outputs, rows, is_set(records), TILE)
         row = following
 
 
@@ -73,6 +83,7 @@ def dense_rows(
 def _visit(
     batch: KernelBatch,
     table: KernelDenseTable,
+    check: LabelCheck,
     rule: KernelRule,
     outputs: KernelOutputs,
     rows: Rows,
@@ -85,14 +96,19 @@ def _visit(
     columns = tl.arange(0, BLOCK)[None, :]
     if CLASSES <= BLOCK:
         raw = _load(batch, table, rows, columns, CLASSES)
-    # Makes the previous visit's count visible to every thread, and keeps the compiler from moving
-    # the loads above down to their uses.
+    # Makes the previous visit's count and label visible to every thread, and keeps the compiler
+    # from moving the loads above down to their uses.
     tl.debug_barrier()
     visits = tl.load(table.visits + rows.sample, rows.is_counted, other=0)
+    label_before = tl.full((TILE.rows, 1), NO_LABEL, tl.int32)
+    if check.is_on != 0:
+        label_before = tl.load(check.labels + rows.sample, rows.is_counted, other=NO_LABEL)
     visit = plan_visit(rule, visits, records, batch.labels is None and batch.probabilities is None)
 
     largest_average = tl.full((TILE.rows, 1), 0, tl.float32)
+    argmax = empty_argmax(TILE.rows, 1)
     if CLASSES <= BLOCK:
+        argmax = _update_argmax(batch, check, argmax, raw, CLASSES)
         chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
         result = finish_row(sum_chunk(chunk, -FLOAT32_MAX), visit.target)
         largest_average = _write(
@@ -102,6 +118,7 @@ def _visit(
         sums = empty_sums(TILE.rows)
         for start in range(0, CLASSES, BLOCK):
             raw = _load(batch, table, rows, start + columns, CLASSES)
+            argmax = _update_argmax(batch, check, argmax, raw, CLASSES)
             chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
             sums = merge_sums(sums, sum_chunk(chunk, sums.largest))
         result = finish_row(sums, visit.target)
@@ -116,9 +133,13 @@ def _visit(
         write_row_outputs(
             batch, rule, outputs, rows, visit, result, result.loss, largest_average, CLASSES
         )
-    tl.debug_barrier()  # every thread has read the count, and written its part of the average
+    tl.debug_barrier()  # every thread has read the count and label, and written its averages
     is_recorded = records & rows.is_counted & result.is_finite
     tl.store(table.visits + rows.sample, visit.visits_after, is_recorded)
+    if check.is_on != 0:
+        label = rows.label if batch.labels is not None else argmax.column
+        tl.store(check.labels + rows.sample, label, is_recorded)
+        report_changes(check, rows.sample, label_before, label, is_recorded)
 
 
 @triton.jit
@@ -138,6 +159,16 @@ def _load(
     if batch.probabilities is not None:
         probabilities = tl.load(batch.probabilities + offset, mask)
     return RawChunk(column=column, logits=logits, stored=stored, probabilities=probabilities)
+
+
+@triton.jit
+def _update_argmax(
+    batch: KernelBatch, check: LabelCheck, argmax: Argmax, raw: RawChunk, CLASSES: tl.constexpr
+) -> Argmax:
+    if batch.probabilities is not None and check.is_on != 0:
+        value = tl.where(raw.column < CLASSES, raw.probabilities, float("-inf"))
+        argmax = merge_argmax(argmax, reduce_argmax(Argmax(value=value, column=raw.column)))
+    return argmax
 
 
 @triton.jit

@@ -7,10 +7,11 @@ import triton
 from torch import Tensor
 
 from ..._checks import check_ranges
-from ..._operands import Batch, DenseTensors, Outputs, Rule
+from ..._operands import Batch, DenseTensors, Outputs, Rule, TableTensors
 from ..alignment import pack_width
 from .batch import KernelBatch
 from .dense_kernel import KernelDenseTable
+from .label_check import LabelCheck
 from .outputs import KernelOutputs
 from .rule import KernelRule
 from .signatures import dense_variant, link_variant, reduce_variant, scale_variant
@@ -61,6 +62,7 @@ def dense_pass(
         rows,
         batch=kernel_batch,
         table=KernelDenseTable(ema=table.ema, visits=table.visits),
+        check=_label_check(table, record and batch.target is not None),
         rule=_kernel_rule(rule),
         outputs=_kernel_outputs(outputs, loss_terms, rule),
         links=workspace,
@@ -119,6 +121,11 @@ def _kernel_batch(batch: Batch, visits: Tensor) -> KernelBatch:
         num_rows=batch.samples.shape[0],
         num_samples=visits.shape[0],
     )
+
+
+def _label_check(table: TableTensors, has_labels: bool) -> LabelCheck:
+    is_on = has_labels and table.labels is not None
+    return LabelCheck(is_on=is_on, labels=table.labels, changes=table.label_changes)
 
 
 def _kernel_rule(rule: Rule) -> KernelRule:

@@ -8,6 +8,7 @@ from ..._operands import gradient_dtype
 from ..alignment import pack_width
 from .batch import KernelBatch
 from .dense_kernel import KernelDenseTable, dense_rows
+from .label_check import LabelCheck
 from .link_kernel import link_rows
 from .outputs import KernelOutputs
 from .rule import KernelRule
@@ -16,6 +17,7 @@ from .tiles import dense_tile
 from .variant import IS_INTERPRETED, Pointer, Variant
 
 _FLOATS, _INT32S, _INT64S = Pointer(torch.float32), Pointer(torch.int32), Pointer(torch.int64)
+_LABEL_CHECK = LabelCheck(is_on="i32", labels=_INT32S, changes=_INT64S)
 
 
 @functools.cache
@@ -39,6 +41,7 @@ def dense_variant(
     types = {
         "batch": _batch_type(dtype, target_dtype, width),
         "table": KernelDenseTable(ema=Pointer(torch.float32, width), visits=_INT32S),
+        "check": _LABEL_CHECK,
         "rule": _rule_type(has_weight, width),
         "outputs": _outputs_type(dtype, width),
         "links": _INT32S,
