@@ -38,10 +38,10 @@ class TritonBackend(GpuBackend):
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
-        raise NotImplementedError
+        self._launches.sampled_pass(batch, table, rule, seeds, updates, outputs)
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
-        raise NotImplementedError
+        self._launches.commit(samples, updates, table)
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
         self._launches.backward(gradient, factors, upstream, result)

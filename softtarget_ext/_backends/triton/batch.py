@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .floats import to_float32
 from .rule import KernelRule
 
 NO_ROW = tl.constexpr(-1)
@@ -22,7 +23,7 @@ class KernelBatch(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The rows that a program is working on. Each field is [rows of the tile, 1]."""
+    """The rows that a program is working on. Each field has one value for each row."""
 
     row: tl.tensor  # NO_ROW where the tile has no row
     sample: tl.tensor
@@ -30,10 +31,19 @@ class Rows(NamedTuple):
     is_counted: tl.tensor  # not ignored, and of a sample in the table
 
 
+class Inputs(NamedTuple):
+    """Some classes of each row, in float32. What the call does not have is a scalar."""
+
+    column: tl.tensor
+    is_class: tl.tensor  # where it is not, the weight is 0
+    logits: tl.tensor
+    probabilities: tl.tensor
+    weight: tl.tensor
+
+
 @triton.jit
-def read_rows(batch: KernelBatch, rule: KernelRule, TILE: tl.constexpr) -> Rows:
-    """This program's rows. Asserts that their samples and labels are in range."""
-    row = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
+def read_rows(batch: KernelBatch, rule: KernelRule, row: tl.tensor, CLASSES: tl.constexpr) -> Rows:
+    """Asserts that the rows' samples and labels are in range."""
     is_row = row < batch.num_rows
     sample = tl.load(batch.samples + row, is_row, other=0)
     label = tl.full(row.shape, 0, tl.int64)
@@ -42,7 +52,7 @@ def read_rows(batch: KernelBatch, rule: KernelRule, TILE: tl.constexpr) -> Rows:
         label = tl.load(batch.labels + row, is_row, other=0)
         is_counted &= label != rule.ignore_index
         tl.device_assert(
-            ~is_counted | is_below(label, TILE.classes),
+            ~is_counted | is_below(label, CLASSES),
             "SoftTarget: target must be in [0, num_classes) or ignore_index",
         )
     is_in_table = is_below(sample, batch.num_samples)
@@ -65,6 +75,23 @@ def is_below(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 def row_offset(rows: Rows, CLASSES: tl.constexpr) -> tl.tensor:
     """Where each row starts in a [rows, classes] tensor, which may have over 2**31 elements."""
     return rows.row.to(tl.int64) * CLASSES
+
+
+@triton.jit
+def gather_inputs(
+    batch: KernelBatch, rule: KernelRule, offset: tl.tensor, column: tl.tensor, mask: tl.tensor
+) -> Inputs:
+    """Any classes of the rows that start at ``offset``, one at a time."""
+    probabilities = 0.0
+    if batch.probabilities is not None:
+        probabilities = tl.load(batch.probabilities + offset + column, mask, other=0.0)
+    weight = 1.0
+    if rule.weight is not None:
+        weight = tl.load(rule.weight + column, mask, other=0.0)
+    logits = to_float32(tl.load(batch.logits + offset + column, mask, other=0.0))
+    return Inputs(
+        column=column, is_class=mask, logits=logits, probabilities=probabilities, weight=weight
+    )
 
 
 @triton.jit

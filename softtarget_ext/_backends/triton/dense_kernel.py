@@ -66,7 +66,7 @@ def dense_rows(
 ) -> None:
     row = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     previous = tl.load(links + row, (row < batch.num_rows) & is_set(records), other=NO_ROW)
-    first = read_rows(batch, rule, TILE)
+    first = read_rows(batch, rule, row, TILE.classes)
     row = tl.where(previous == NO_ROW, first.row, NO_ROW)
     while tl.max(row) != NO_ROW:
         is_row = row != NO_ROW

@@ -3,12 +3,18 @@
 import triton
 import triton.language as tl
 
+from .variant import IS_INTERPRETED
+
+_IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
+
 
 @triton.jit
 def is_set(flag: tl.tensor) -> tl.tensor:
-    """The flag as a [1, 1] mask.
+    """The flag as a mask.
 
     When the interpreter broadcasts the result of a scalar comparison, it gives it the operands'
-    type, and loads and stores refuse that as a mask. So a scalar is broadcast, then compared.
+    type, which loads and stores refuse as a mask. So there the flag is broadcast first.
     """
-    return tl.full((1, 1), flag, tl.int32) != 0
+    if _IS_INTERPRETED:
+        flag = tl.full((1, 1), flag, tl.int32)
+    return flag != 0

@@ -1,11 +1,14 @@
 """Float32 arithmetic on memory of any float type."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from .variant import IS_INTERPRETED
 
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+LOG2_E = tl.constexpr(math.log2(math.e))
 # The interpreter's own casts to and from bfloat16 truncate, and get subnormal numbers wrong.
 EMULATES_CASTS = tl.constexpr(IS_INTERPRETED)
 
@@ -31,6 +34,12 @@ def round_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def store_float(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, round_to(values, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def exp_of(values: tl.tensor) -> tl.tensor:
+    """Two instructions. ``tl.exp`` takes three more, to keep subnormal results."""
+    return tl.exp2(values * LOG2_E)
 
 
 @triton.jit

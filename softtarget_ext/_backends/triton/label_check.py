@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ... import _operands
 from ..._options import INT32_MAX
+from .per_row import in_any_row, row_max
 
 NO_LABEL = tl.constexpr(_operands.NO_LABEL)
 _NO_COLUMN = tl.constexpr(INT32_MAX)
@@ -39,7 +40,8 @@ def empty_argmax(ROWS: tl.constexpr, LANES: tl.constexpr) -> Argmax:
 
 @triton.jit
 def merge_argmax(earlier: Argmax, later: Argmax) -> Argmax:
-    is_larger = later.value > earlier.value
+    is_first = (later.value == earlier.value) & (later.column < earlier.column)
+    is_larger = (later.value > earlier.value) | is_first
     return Argmax(
         value=tl.where(is_larger, later.value, earlier.value),
         column=tl.where(is_larger, later.column, earlier.column),
@@ -48,9 +50,9 @@ def merge_argmax(earlier: Argmax, later: Argmax) -> Argmax:
 
 @triton.jit
 def reduce_argmax(lanes: Argmax) -> Argmax:
-    value = tl.max(lanes.value, 1, keep_dims=True)
+    value = row_max(lanes.value)
     columns = tl.where(lanes.value == value, lanes.column, _NO_COLUMN)
-    return Argmax(value=value, column=tl.min(columns, 1, keep_dims=True))
+    return Argmax(value=value, column=-row_max(-columns))
 
 
 @triton.jit
@@ -59,7 +61,7 @@ def report_changes(
 ) -> None:
     """Count the labels that differ from those before them. The first to be counted is described."""
     is_changed = mask & (before != after) & (before != NO_LABEL) & (after != NO_LABEL)
-    if tl.max(is_changed.to(tl.int32)) != 0:  # sharing an atomic's result costs a barrier
+    if in_any_row(is_changed):  # sharing an atomic's result costs a barrier
         changes = tl.broadcast_to(check.changes, is_changed.shape)
         count = tl.atomic_add(changes + _COUNT, 1, is_changed, sem="relaxed")
         is_first = is_changed & (count == 0)

@@ -6,20 +6,31 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._checks import check_ranges
-from ..._operands import Batch, DenseTensors, Outputs, Rule, TableTensors
+from ..._checks import check_draws, check_ranges, counted_rows
+from ..._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableTensors, Updates
 from ..alignment import pack_width
 from .batch import KernelBatch
 from .dense_kernel import KernelDenseTable
 from .label_check import LabelCheck
 from .outputs import KernelOutputs
 from .rule import KernelRule
-from .signatures import dense_variant, link_variant, reduce_variant, scale_variant
+from .sampled_kernel import KernelSampledTable, KernelUpdates
+from .signatures import (
+    claim_variant,
+    dense_variant,
+    link_variant,
+    reduce_variant,
+    sampled_variant,
+    scale_variant,
+    write_variant,
+)
+from .tiles import is_plain_call, vector_width
 from .variant import IS_INTERPRETED
 
 _NO_OUTPUTS = KernelOutputs(
     is_wanted=False, gradient=None, factors=None, loss_terms=None, gradient_scale=1.0
 )
+_NO_UPDATES = KernelUpdates(is_wanted=False, has_labels=False, drawn=None, visits=None, labels=None)
 
 
 def probe(device: torch.device) -> None:
@@ -70,6 +81,68 @@ def dense_pass(
     )
     if outputs is not None:
         _reduce(loss_terms, outputs, rule)
+
+
+def sampled_pass(
+    batch: Batch,
+    table: SampledTensors,
+    rule: Rule,
+    seeds: Tensor,
+    updates: Updates | None,
+    outputs: Outputs | None,
+) -> None:
+    logits, options = batch.logits, rule.options
+    rows, classes = logits.shape
+    if IS_INTERPRETED:  # which ignores device assertions
+        check_ranges(batch, len(table.visits), options.ignore_index)
+        samples = batch.samples[counted_rows(batch, options.ignore_index)]
+        check_draws(table, samples, classes, options.burn_in)
+    loss_terms = rule.rates.new_empty(2, rows)
+    kernel_batch = _kernel_batch(batch, table.visits)
+    kernel_outputs = _kernel_outputs(outputs, loss_terms, rule)
+    target_dtype, has_weight = _target_dtype(batch), rule.weight is not None
+    is_plain = is_plain_call(target_dtype, has_weight)
+    variant = sampled_variant(
+        classes,
+        draws=table.drawn.shape[1],
+        vector=vector_width(
+            logits, kernel_batch.probabilities, kernel_outputs.gradient, is_plain=is_plain
+        ),
+        dtype=logits.dtype,
+        target_dtype=target_dtype,
+        has_weight=has_weight,
+    )
+    variant.launch(
+        logits.device,
+        rows,
+        batch=kernel_batch,
+        table=KernelSampledTable(drawn=table.drawn, visits=table.visits),
+        rule=_kernel_rule(rule),
+        seeds=seeds,
+        updates=_kernel_updates(updates),
+        outputs=kernel_outputs,
+    )
+    if outputs is not None:
+        _reduce(loss_terms, outputs, rule)
+
+
+def commit(samples: Tensor, updates: Updates, table: SampledTensors) -> None:
+    device, rows = samples.device, samples.shape[0]
+    arguments = {
+        "samples": samples,
+        "updates": _kernel_updates(updates),
+        "table": KernelSampledTable(drawn=table.drawn, visits=table.visits),
+        "check": _label_check(table, updates.labels is not None),
+        "num_rows": rows,
+    }
+    write = write_variant(table.drawn.shape[1])
+    write.prepare(device)  # compiling can fail, so it must not happen while there are claims
+    try:
+        claim_variant().launch(device, rows, **arguments)
+        write.launch(device, rows, **arguments)
+    except BaseException:  # such as KeyboardInterrupt, which must not leave claims in the table
+        write.launch(device, rows, **arguments)
+        raise
 
 
 def backward(gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
@@ -140,6 +213,18 @@ def _kernel_rule(rule: Rule) -> KernelRule:
         starts_at_label=options.init == "label",
         lagged=options.lagged,
         weighs_by_confidence=options.weighs_by_confidence,
+    )
+
+
+def _kernel_updates(updates: Updates | None) -> KernelUpdates:
+    if updates is None:
+        return _NO_UPDATES
+    return KernelUpdates(
+        is_wanted=True,
+        has_labels=updates.labels is not None,
+        drawn=updates.drawn,
+        visits=updates.visits,
+        labels=updates.labels,
     )
 
 

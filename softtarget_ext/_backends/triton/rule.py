@@ -2,7 +2,7 @@
 
 The new average and the target are both linear in the stored average, the prediction and the label.
 So the schedule reduces to six coefficients, one sweep over a row gathers the sums that the gradient
-needs, and a second writes the row out. A value that belongs to a whole row has shape [rows, 1].
+needs, and a second writes the row out.
 """
 
 from typing import NamedTuple

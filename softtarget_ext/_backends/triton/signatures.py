@@ -7,17 +7,30 @@ import torch
 from ..._operands import gradient_dtype
 from ..alignment import pack_width
 from .batch import KernelBatch
+from .commit_kernels import claim_samples, write_updates
 from .dense_kernel import KernelDenseTable, dense_rows
 from .label_check import LabelCheck
 from .link_kernel import link_rows
 from .outputs import KernelOutputs
 from .rule import KernelRule
+from .sampled_kernel import KernelSampledTable, KernelUpdates, sampled_rows
 from .scale_kernels import reduce_rows, scale_rows
-from .tiles import dense_tile
+from .tiles import dense_tile, is_plain_call, next_power_of_2, sampled_tile
 from .variant import IS_INTERPRETED, Pointer, Variant
 
 _FLOATS, _INT32S, _INT64S = Pointer(torch.float32), Pointer(torch.int32), Pointer(torch.int64)
 _LABEL_CHECK = LabelCheck(is_on="i32", labels=_INT32S, changes=_INT64S)
+_SAMPLED_TABLE = KernelSampledTable(drawn=_INT32S, visits=_INT32S)
+_UPDATES = KernelUpdates(
+    is_wanted="i32", has_labels="i32", drawn=_INT32S, visits=_INT32S, labels=_INT32S
+)
+_COMMIT_TYPES = {
+    "samples": _INT64S,
+    "updates": _UPDATES,
+    "table": _SAMPLED_TABLE,
+    "check": _LABEL_CHECK,
+    "num_rows": "i32",
+}
 
 
 @functools.cache
@@ -49,6 +62,46 @@ def dense_variant(
     }
     tile = dense_tile(classes, IS_INTERPRETED)
     return Variant(dense_rows, types, {"TILE": tile}, warps=tile.warps, rows=tile.rows)
+
+
+@functools.cache
+def sampled_variant(
+    classes: int,
+    draws: int,
+    vector: int,
+    dtype: torch.dtype,
+    target_dtype: torch.dtype | None,
+    has_weight: bool,
+) -> Variant:
+    types = {  # the kernel states the alignment of each access itself
+        "batch": _batch_type(dtype, target_dtype, width=1),
+        "table": _SAMPLED_TABLE,
+        "rule": _rule_type(has_weight, width=1),
+        "seeds": _INT64S,
+        "updates": _UPDATES,
+        "outputs": _outputs_type(dtype, width=1),
+    }
+    is_plain = is_plain_call(target_dtype, has_weight)
+    tile = sampled_tile(classes, draws, vector, is_plain, IS_INTERPRETED)
+    # With more, one long row would fill a multiprocessor, which then idles at every barrier.
+    registers = 128 if is_plain else None
+    return Variant(
+        sampled_rows, types, {"TILE": tile}, warps=tile.warps, rows=tile.rows, registers=registers
+    )
+
+
+@functools.cache
+def claim_variant() -> Variant:
+    rows = 256
+    return Variant(claim_samples, _COMMIT_TYPES, {"ROWS": rows}, warps=8, rows=rows)
+
+
+@functools.cache
+def write_variant(draws: int) -> Variant:
+    block = next_power_of_2(draws)
+    rows = 256 if IS_INTERPRETED else 1024 // max(block, 4)
+    constants = {"ROWS": rows, "DRAWS": draws, "BLOCK": block}
+    return Variant(write_updates, _COMMIT_TYPES, constants, warps=8, rows=rows)
 
 
 @functools.cache

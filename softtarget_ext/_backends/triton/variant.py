@@ -43,6 +43,7 @@ class Variant:
     ``types`` maps the name of each run-time argument to a ``Pointer``, a scalar type such as
     ``"i32"``, None, or a named tuple of these. ``constants`` holds the compile-time arguments.
     A program takes ``rows`` rows; if that is None, a single program takes them all.
+    ``registers`` limits each thread's on NVIDIA GPUs, unless that would make the kernel spill.
     """
 
     def __init__(
@@ -53,12 +54,14 @@ class Variant:
         *,
         warps: int,
         rows: int | None,
+        registers: int | None = None,
     ) -> None:
         self.kernel = kernel
         self.types = types
         self.constants = constants
         self.warps = warps
         self.rows = rows
+        self.registers = registers
         self._built: dict[int, Any] = {}  # by device
 
     def launch(self, device: torch.device, rows: int, /, **arguments: Any) -> None:
@@ -75,6 +78,12 @@ class Variant:
         with torch.cuda.device(device.index):
             stream = _compat.current_raw_stream(device.index)
             self._build_for(device)[programs, 1, 1](*values, stream=stream)
+
+    def prepare(self, device: torch.device) -> None:
+        """Compile now, so that the first launch does not."""
+        if not IS_INTERPRETED and device.index not in self._built:
+            with torch.cuda.device(device.index):
+                self._build_for(device)
 
     def _build_for(self, device: torch.device) -> Any:
         """``device`` must be the current one."""
@@ -108,9 +117,11 @@ class Variant:
             "sanitize_overflow": False,
             "enable_fp_fusion": False,  # so that every variant rounds alike
         }
-        kernel = triton.compile(source, target, options)
-        if target.backend == "cuda" and has_spills(kernel.asm["cubin"]):
-            # ptxas spills to fit one more program on a multiprocessor, unless it is given a limit.
+        if target.backend != "cuda":
+            return triton.compile(source, target, options)
+        kernel = triton.compile(source, target, {**options, "maxnreg": self.registers})
+        if has_spills(kernel.asm["cubin"]):
+            # ptxas spills to fit one more program on a multiprocessor, unless its limit is raised.
             # Which kernels it does that to changes with its version and the architecture.
             limit = min(_REGISTERS_PER_THREAD, _REGISTERS_PER_PROGRAM // (32 * self.warps))
             kernel = triton.compile(source, target, {**options, "maxnreg": limit})
