@@ -1,5 +1,6 @@
 """The Triton kernels compile for real GPUs, and to good code."""
 
+import dataclasses
 import importlib.util
 import multiprocessing
 import re
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
+from softtarget_ext._backends.triton.tiles import class_boundaries, dense_tile, sampled_tile
 from tests.backends.machine_code import triton_compiler
 from tests.backends.machine_code.sass import read_functions
 from tests.backends.machine_code.triton_compiler import Call
@@ -37,10 +39,32 @@ CALLS = [
     Call(250_000, bfloat16, "labels", True),
 ]
 
+NVIDIA = {f"sm_{number}": ("cuda", number, 32) for number in (80, 90, 100)}
+AMD = ("hip", "gfx942", 64)
+
+# A sampled kernel takes several times as long to compile, so only the usual call is built for every
+# architecture. The others have the largest and smallest tiles, and the options that cost registers.
+USUAL_CALL = Call(50_257, bfloat16, "labels", False, draws=16)
+SAMPLED_BUILDS = [
+    *((USUAL_CALL, architecture) for architecture in NVIDIA),
+    (Call(1, float16, "none", False, draws=1), "sm_90"),
+    (Call(1000, float32, "labels", False, draws=16), "sm_80"),
+    (Call(1001, bfloat16, "probabilities", False, draws=3), "sm_100"),
+    (Call(4096, float32, "probabilities", True, draws=256), "sm_90"),
+    (Call(8192, float32, "labels", False, draws=256), "sm_100"),
+    (Call(21_841, float16, "labels", True, draws=16), "sm_100"),
+    (Call(128_256, float32, "probabilities", True, draws=32), "sm_80"),
+    (Call(262_144, bfloat16, "none", False, draws=256), "sm_90"),
+]
+SAMPLED_CALLS = list(dict.fromkeys(call for call, _ in SAMPLED_BUILDS))
+
 
 def call_id(call):
+    if not isinstance(call, Call):
+        return None
+    draws = f"-{call.draws}-draws" if call.draws else ""
     dtype = str(call.dtype).removeprefix("torch.")
-    return f"{call.classes}-{dtype}-{call.target}{'-weight' * call.has_weight}"
+    return f"{call.classes}-{dtype}-{call.target}{'-weight' * call.has_weight}{draws}"
 
 
 every_call = pytest.mark.parametrize("call", CALLS, ids=call_id)
@@ -55,10 +79,23 @@ def compiler():
         yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
-def test_the_calls_cover_every_tile_and_every_combination_of_types(compiler):
-    covered = compiler(triton_compiler.tiles_of, [call.classes for call in CALLS])
-    assert covered == compiler(triton_compiler.tiles_of, range(1, 40_000))
-    assert len({call[1:] for call in CALLS}) == 3 * 3 * 2
+def test_the_calls_cover_every_tile_and_every_combination_of_types():
+    def tiles_of(class_counts):
+        return {(tile.rows, tile.block, tile.warps) for tile in map(dense_tile, class_counts)}
+
+    assert tiles_of(call.classes for call in CALLS) == tiles_of(range(1, 40_000))
+    assert len({(call.dtype, call.target, call.has_weight) for call in CALLS}) == 3 * 3 * 2
+
+
+def test_class_boundaries_are_where_the_code_path_changes():
+    def path(classes):
+        dense, sampled = dense_tile(classes), sampled_tile(classes, 16, 1, is_plain=True)
+        return dense.rows > 1, classes <= dense.block, classes <= sampled.block
+
+    # The dense tile also depends on the class count modulo 4, so each step keeps that.
+    changes = [classes for classes in range(1, 20_000) if path(classes) != path(classes + 4)]
+    last_of_path = {path(classes): classes for classes in changes}
+    assert set(last_of_path.values()) <= set(class_boundaries()) <= set(changes)
 
 
 def test_a_step_takes_four_launches(compiler):
@@ -66,7 +103,18 @@ def test_a_step_takes_four_launches(compiler):
     assert kernels == ["link_rows", "dense_rows", "reduce_rows", "scale_rows"]
 
 
-@every_call
+def test_a_sampled_step_takes_five_launches(compiler):
+    kernels = compiler(triton_compiler.launched_kernels, USUAL_CALL)
+    assert kernels == [
+        "sampled_rows",
+        "reduce_rows",
+        "claim_samples",
+        "write_updates",
+        "scale_rows",
+    ]
+
+
+@pytest.mark.parametrize("call", CALLS + SAMPLED_CALLS, ids=call_id)
 @pytest.mark.parametrize("offset", [0, 1])
 def test_arguments_are_what_their_kernels_were_built_for(compiler, call, offset):
     assert compiler(triton_compiler.argument_mismatches, call, offset) == []
@@ -78,42 +126,101 @@ def test_mode_batch_size_and_alignment_do_not_change_the_code_that_sums_a_row(co
     assert compiler(triton_compiler.update_runs_the_code_of_loss, call)
 
 
-@every_call
-@pytest.mark.parametrize("architecture", [80, 90, 100], ids="sm_{}".format)
-def test_nvidia_code(compiler, call, architecture, tmp_path):
-    builds = compiler(triton_compiler.build, call, ("cuda", architecture, 32))
+@pytest.mark.parametrize("call", SAMPLED_CALLS, ids=call_id)
+def test_batch_size_and_alignment_change_only_the_width_of_sampled_accesses(compiler, call):
+    whole = compiler(triton_compiler.sampled_tile_of, call, 0, 3)
+    shifted = compiler(triton_compiler.sampled_tile_of, call, 1, 5)
+    assert dataclasses.replace(shifted, vector=whole.vector) == whole
+    if call.target != "none":  # the gradient is a whole tensor, so no shift aligns both
+        assert shifted.vector == 1
+
+
+def read_without_spills(builds, folder):
     functions = {}
     for name, build in builds.items():
-        (tmp_path / name).write_bytes(build.cubin)
-        (functions[name],) = read_functions(tmp_path / name)
+        (folder / name).write_bytes(build.cubin)
+        (functions[name],) = read_functions(folder / name)
         assert functions[name].stack_bytes == 0, f"{name} spills"
+    return functions
 
-    visit = builds["dense_rows"]
-    assert visit.assembly.count("call.uni") >= 1 + (call.target == "labels")
-    assert "__assertfail" in visit.assembly
-    assert visit.shared_bytes <= 256, "a row passes through shared memory"
+
+@every_call
+@pytest.mark.parametrize("architecture", NVIDIA)
+def test_nvidia_code(compiler, call, architecture, tmp_path):
+    builds = compiler(triton_compiler.build, call, NVIDIA[architecture])
+    functions = read_without_spills(builds, tmp_path)
+
+    dense = builds["dense_rows"]
+    assert dense.assembly.count("call.uni") >= 1 + (call.target == "labels")
+    assert "__assertfail" in dense.assembly
+    assert dense.shared_bytes <= 256, "a row passes through shared memory"
     if call.classes % 4 == 0:
         assert 128 in functions["dense_rows"].access_bits("LDG")
         assert 128 in functions["dense_rows"].access_bits("STG")
-        check_every_tensor_is_loaded_four_classes_at_a_time(call, visit)
+        check_every_tensor_is_loaded_four_classes_at_a_time(call, dense)
     if call.classes % 4 == 0 and call.target != "none":
         assert 4 * torch.finfo(call.dtype).bits in functions["scale_rows"].access_bits("STG")
 
 
-def check_every_tensor_is_loaded_four_classes_at_a_time(call, visit):
-    tile = visit.constants["TILE"]
+def check_every_tensor_is_loaded_four_classes_at_a_time(call, dense):
+    tile = dense.constants["TILE"]
     classes, rows, block = tile.classes, tile.rows, tile.block
     tensors = 2 + (call.target == "probabilities") + call.has_weight
-    loads_per_chunk = tensors * rows * block // (4 * 32 * visit.warps)
+    loads_per_chunk = tensors * rows * block // (4 * 32 * dense.warps)
     sweeps = 1 if classes <= block else 2
-    assert len(re.findall(r"ld\.global\.v[24]\.", visit.assembly)) == sweeps * loads_per_chunk
+    assert len(re.findall(r"ld\.global\.v[24]\.", dense.assembly)) == sweeps * loads_per_chunk
+
+
+@pytest.mark.parametrize(("call", "architecture"), SAMPLED_BUILDS, ids=call_id)
+def test_sampled_nvidia_code(compiler, call, architecture, tmp_path):
+    builds = compiler(triton_compiler.build, call, NVIDIA[architecture])
+    code = read_without_spills(builds, tmp_path)["sampled_rows"]
+    sampled = builds["sampled_rows"]
+    tile = sampled.constants["TILE"]
+
+    # The index, the visits, the draws and the label.
+    assert sampled.assembly.count("call.uni") >= 3 + (call.target == "labels")
+    assert "__assertfail" in sampled.assembly
+    assert sampled.shared_bytes <= 4096, "a chunk passes through shared memory"
+    if call.classes > tile.block or call.classes % 8 == 0:
+        assert (64 if call.dtype is float16 else 128) in code.access_bits("LDG")
+        assert call.target == "none" or 128 in code.access_bits("STG")
+    if call == USUAL_CALL:
+        assert code.registers * 32 * sampled.warps <= 65_536 // 2, "two programs must fit at once"
+        # Each sweep loads its first window, and then one in its loop.
+        accesses_per_window = tile.block // (8 * 32 * sampled.warps)
+        assert sampled.assembly.count("ld.global.v4.") == 2 * 2 * accesses_per_window
+        assert sampled.assembly.count("st.global.cs.v4.") == accesses_per_window
+
+
+def test_misaligned_rows_take_no_wide_accesses(compiler, tmp_path):
+    call = Call(1000, float32, "labels", False, draws=16)
+    builds = compiler(triton_compiler.build, call, NVIDIA["sm_90"], 1)
+    code = read_without_spills(builds, tmp_path)["sampled_rows"]
+    assert 128 not in code.access_bits("LDG") | code.access_bits("STG")
+
+
+def check_amd_does_not_spill(builds):
+    for name, build in builds.items():
+        assert re.search(r"\.private_segment_fixed_size: 0\b", build.assembly), f"{name} spills"
+
+
+@pytest.mark.parametrize(
+    "call", [USUAL_CALL, Call(4096, float32, "probabilities", True, draws=256)], ids=call_id
+)
+def test_sampled_amd_code(compiler, call):
+    builds = compiler(triton_compiler.build, call, AMD)
+    check_amd_does_not_spill(builds)
+    assembly = builds["sampled_rows"].assembly
+    assert "s_trap" in assembly, "the range assertion is missing"
+    assert "global_load_dwordx4" in assembly
+    assert "global_store_dwordx4" in assembly
 
 
 @every_call
 def test_amd_code(compiler, call):
-    builds = compiler(triton_compiler.build, call, ("hip", "gfx942", 64))
-    for name, build in builds.items():
-        assert re.search(r"\.private_segment_fixed_size: 0\b", build.assembly), f"{name} spills"
+    builds = compiler(triton_compiler.build, call, AMD)
+    check_amd_does_not_spill(builds)
     assert "s_trap" in builds["dense_rows"].assembly, "the range assertion is missing"
     if call.classes % 4 == 0 and call.classes > 128:  # shorter rows leave a lane fewer than four
         assert "global_load_dwordx4" in builds["dense_rows"].assembly

@@ -18,6 +18,7 @@ class Call(NamedTuple):
     dtype: torch.dtype
     target: str  # "labels", "probabilities", or "none" to observe
     has_weight: bool
+    draws: int | None = None
 
 
 class Build(NamedTuple):
@@ -30,12 +31,6 @@ class Build(NamedTuple):
 
 def leave_the_interpreter():
     os.environ.pop("TRITON_INTERPRET", None)
-
-
-def tiles_of(class_counts):
-    from softtarget_ext._backends.triton.tiles import dense_tile
-
-    return {(tile.rows, tile.block, tile.warps) for tile in map(dense_tile, class_counts)}
 
 
 def launched_kernels(call):
@@ -74,9 +69,15 @@ def update_runs_the_code_of_loss(call):
     return visit in of_loss
 
 
-def build(call, target):
+def sampled_tile_of(call, offset, rows):
+    (variant,) = (each for each, _ in _launches(call, offset, rows) if "seeds" in each.types)
+    return variant.constants["TILE"]
+
+
+def build(call, target, offset=0):
     """Each kernel of the call, by name, built for ``GPUTarget(*target)``."""
-    return {variant.kernel.__name__: _build(variant, target) for variant, _ in _launches(call)}
+    launches = _launches(call, offset)
+    return {variant.kernel.__name__: _build(variant, target) for variant, _ in launches}
 
 
 @functools.cache
@@ -97,11 +98,14 @@ def _launches(call, offset=0, rows=3):
         return torch.zeros(offset + torch.Size(shape).numel(), dtype=dtype)[offset:].view(shape)
 
     weight = zeros(call.classes) if call.has_weight else None
-    criterion = SoftTargetLoss(rows, call.classes, weight=weight, backend="triton")
+    criterion = SoftTargetLoss(
+        rows, call.classes, weight=weight, draws=call.draws, backend="triton"
+    )
     logits = zeros(rows, call.classes, dtype=call.dtype).requires_grad_()
     index = torch.arange(rows)
     with (
         mock.patch.object(_backends.BACKENDS["triton"], "why_unavailable", return_value=None),
+        mock.patch.object(Variant, "prepare"),
         mock.patch.object(Variant, "launch", autospec=True) as launch,
     ):
         if call.target == "none":
