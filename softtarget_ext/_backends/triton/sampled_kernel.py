@@ -1,7 +1,7 @@
 """The pass for a sampled table: blend, loss, gradient and new draws. It only reads the table.
 
 The stored average is 0 except at the old draws, and an integer label is flat except at one class.
-So the sweeps leave those few peaks out of the target, and the gradient is then replaced at each.
+So the sweeps leave those sparse classes out of the target, and their gradient is then replaced.
 """
 
 from typing import NamedTuple
@@ -79,13 +79,13 @@ def sampled_rows(
     visit = plan_visit(rule, visits, is_set(updates.is_wanted), OBSERVES)
     drawn = table.drawn + rows.sample * TILE.draws
     old = read_old_draws(batch, rows, drawn, visit.had_average, TILE)
-    peaks = _load_peaks(batch, rule, rows, visit, old, TILE)
+    sparse = _load_sparse_classes(batch, rule, rows, visit, old, TILE)
 
     if TILE.classes <= TILE.block:
         sums = sum_short_row(batch, rule, rows, inputs, TILE)
     else:
         sums = sum_long_row(batch, rule, rows, edges, TILE)
-    result = _finish_row(rule, visit, old, peaks, sums, TILE)
+    result = _finish_row(rule, visit, old, sparse, sums, TILE)
 
     if updates.is_wanted != 0:
         is_recorded = rows.is_counted & result.is_finite
@@ -109,12 +109,12 @@ def sampled_rows(
             written = write_short_row(batch, rule, outputs, rows, visit, result, inputs, TILE)
         else:
             written = write_long_row(batch, rule, outputs, rows, visit, result, edges, TILE)
-        tl.debug_barrier()  # the peaks' values must replace the sweep's
-        _finish_outputs(batch, rule, outputs, rows, visit, result, old, peaks, written, TILE)
+        tl.debug_barrier()  # the sparse classes' values must replace the sweep's
+        _finish_outputs(batch, rule, outputs, rows, visit, result, old, sparse, written, TILE)
 
 
 @triton.jit
-def _load_peaks(
+def _load_sparse_classes(
     batch: KernelBatch,
     rule: KernelRule,
     rows: Rows,
@@ -124,8 +124,8 @@ def _load_peaks(
 ) -> Chunk:
     """The classes of the old draws and the label, each with its whole average and target."""
     CLASSES: tl.constexpr = TILE.classes
-    is_peak = old.is_draw | old.is_label
-    inputs = gather_inputs(batch, rule, row_offset(rows, CLASSES), old.column, is_peak)
+    is_sparse = old.is_draw | old.is_label
+    inputs = gather_inputs(batch, rule, row_offset(rows, CLASSES), old.column, is_sparse)
     return make_chunk(
         visit,
         column=old.column,
@@ -141,7 +141,7 @@ def _finish_row(
     rule: KernelRule,
     visit: Visit,
     old: OldDraws,
-    peaks: Chunk,
+    sparse: Chunk,
     sums: RowSums,
     TILE: tl.constexpr,
 ) -> RowResult:
@@ -149,12 +149,12 @@ def _finish_row(
     # Each slot adds its own share of the target, so a class that fills several adds up correctly.
     share = tl.where(old.is_draw, visit.target.stored / TILE.draws, 0.0)
     share = tl.where(old.is_label, visit.target.label * (1 - rule.label_smoothing), share)
-    share *= peaks.weight
+    share *= sparse.weight
     row_sums = Sums(
         largest=sums.largest,
         exp=sums.exp,
         fixed_mass=row_sum(share) + visit.target.label * sums.weighted_label,
-        fixed_dot=row_sum(weighted(share, peaks.logits - sums.largest)),
+        fixed_dot=row_sum(weighted(share, sparse.logits - sums.largest)),
         live_mass=sums.weighted_exp,
         live_dot=0.0,
     )
@@ -170,25 +170,25 @@ def _finish_outputs(
     visit: Visit,
     result: RowResult,
     old: OldDraws,
-    peaks: Chunk,
+    sparse: Chunk,
     written: Written,
     TILE: tl.constexpr,
 ) -> None:
-    """Replace the gradient at the peaks, and write each row's loss."""
-    is_peak = old.is_draw | old.is_label
-    exp = exp_of(peaks.logits - result.largest)
+    """Replace the gradient of the sparse classes, and write each row's loss."""
+    is_sparse = old.is_draw | old.is_label
+    exp = exp_of(sparse.logits - result.largest)
     # Slots of one class store the same bits. Adding to the sweep's value would round twice.
     store_float(
-        outputs.gradient + row_offset(rows, TILE.classes) + peaks.column,
-        gradient_at(visit, result, peaks, exp, outputs.gradient_scale),
-        is_peak,
+        outputs.gradient + row_offset(rows, TILE.classes) + sparse.column,
+        gradient_at(visit, result, sparse, exp, outputs.gradient_scale),
+        is_sparse,
     )
-    at_peaks = tl.where(is_peak, average_at(visit, result, peaks, exp), 0.0)
+    at_sparse = tl.where(is_sparse, average_at(visit, result, sparse, exp), 0.0)
     elsewhere = written.largest_average
     if batch.labels is not None:
         floor = visit.average.label * (rule.label_smoothing / TILE.classes)
         elsewhere = visit.average.prediction * result.inverse_sum + floor
-    largest_average = tl.maximum(row_max(at_peaks), elsewhere)
+    largest_average = tl.maximum(row_max(at_sparse), elsewhere)
     loss = result.loss - written.dot
     write_row_outputs(
         batch, rule, outputs, rows, visit, result, loss, largest_average, TILE.classes

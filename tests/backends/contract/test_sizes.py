@@ -1,25 +1,41 @@
 """The sizes at which some kernel takes another path."""
 
+import re
+
 import pytest
 import torch
 
+from softtarget_ext._backends.triton import tiles
+from tests.backends.emulator import boundaries
 from tests.support.batches import class_weights, random_rows
+from tests.support.docs import ROOT
 
-CLASS_COUNTS = {
-    1: "the loss and the gradient are zero",
-    3: "less than the narrowest CPU vector",
-    16: "whole CPU vectors, and whole packs of 4",
-    17: "a tail of one lane",
-    128: "the longest row for part of a CUDA warp",
-    131: "the shortest rows for a whole warp",
-    1024: "fills a warp",
-    1028: "a team of two warps, which needs shared memory",
-    4099: "a team of 256, in packs of 1",
-    8192: "the longest row that Triton holds in registers",
-    16_384: "the longest row that CUDA holds in registers",
-    16_385: "one class in a last chunk",
-    250_000: "a language model's vocabulary: many chunks, and long sums",
-}
+
+def cpu_boundaries():
+    """The widest vector, and the block of such vectors that is summed on its own."""
+    source = "".join((ROOT / "csrc/cpu" / name).read_text() for name in ("simd.h", "row.h"))
+    lanes = max(map(int, re.findall(r"int kLanes = (\d+)", source)))
+    return [lanes, lanes * int(re.search(r"kVectorsPerBlock = (\d+)", source)[1])]
+
+
+def on_both_sides(largest_counts):
+    return sorted({count + step for count in largest_counts for step in (0, 1)})
+
+
+CLASS_COUNTS = [
+    1,  # the loss and the gradient are zero
+    3,  # less than the narrowest CPU vector
+    1028,  # several warps, in packs of 4
+    *on_both_sides(
+        [
+            *cpu_boundaries(),
+            *boundaries.dense_boundaries(),
+            *boundaries.sampled_boundaries(item_size=4),
+            *tiles.class_boundaries(),
+        ]
+    ),
+    262_144,  # a language model's vocabulary: many chunks, and long sums
+]
 
 
 def at_the_edges(rows):
@@ -30,10 +46,16 @@ def at_the_edges(rows):
     return rows
 
 
-@pytest.mark.parametrize("classes", CLASS_COUNTS)
-def test_class_counts(compare, classes):
+@pytest.mark.parametrize(
+    ("classes", "dtype"),
+    [
+        *((classes, torch.float32) for classes in CLASS_COUNTS),
+        *((classes, torch.bfloat16) for classes in on_both_sides(boundaries.sampled_boundaries(2))),
+    ],
+)
+def test_class_counts(compare, classes, dtype):
     comparison = compare(num_classes=classes).filled()
-    rows = at_the_edges(random_rows([4, 2, 4, 0], classes))
+    rows = at_the_edges(random_rows([4, 2, 4, 0], classes, dtype=dtype))
     rows.target[3] = -100
     comparison.step(rows)
 
