@@ -42,10 +42,10 @@ class RowSums(NamedTuple):
 
 
 @triton.jit
-def label_without_peak(
+def label_without_one_hot(
     batch: KernelBatch, rule: KernelRule, inputs: Inputs, CLASSES: tl.constexpr
 ) -> tl.tensor:
-    """The smoothed label, without the peak at an integer label."""
+    """The smoothed label, leaving out the 1 of an integer label."""
     label = rule.label_smoothing / CLASSES
     if batch.probabilities is not None:
         label = smoothed_label(batch, rule, 0, inputs.column, inputs.probabilities, CLASSES)
@@ -72,7 +72,7 @@ def lane_sums_of(
 ) -> LaneSums:
     """The sums of one class in each lane."""
     one = tl.full(inputs.logits.shape, 1, tl.float32)
-    label = label_without_peak(batch, rule, inputs, CLASSES) * one
+    label = label_without_one_hot(batch, rule, inputs, CLASSES) * one
     probabilities = tl.where(inputs.is_class, inputs.probabilities, float("-inf"))
     return LaneSums(
         largest=inputs.logits,

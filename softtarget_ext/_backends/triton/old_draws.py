@@ -1,4 +1,4 @@
-"""A sample's old draws and its label: the classes at which the target has peaks."""
+"""A sample's old draws and its label: the sparse classes, which the sweeps leave out."""
 
 from typing import NamedTuple
 

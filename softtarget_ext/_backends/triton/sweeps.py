@@ -15,7 +15,7 @@ from .floats import exp_of, store_float, to_float32
 from .lane_sums import (
     RowSums,
     empty_lane_sums,
-    label_without_peak,
+    label_without_one_hot,
     lane_sums_of,
     merge_lane_sums,
     total_lane_sums,
@@ -187,7 +187,7 @@ def _differentiate(
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, Written]:
     """The gradient at ``inputs``, and ``lanes`` with those classes added."""
-    label = label_without_peak(batch, rule, inputs, TILE.classes)
+    label = label_without_one_hot(batch, rule, inputs, TILE.classes)
     chunk = make_chunk(visit, inputs.column, inputs.logits, 0.0, label, inputs.weight)
     shifted = inputs.logits - result.largest
     exp = exp_of(shifted)

@@ -186,7 +186,7 @@ void sweep(Solve solve) {
       }
     }
   };
-  // Vectors, teams and chunks all come in powers of two, so each edge lies at one of them.
+  // Vectors, thread groups and chunks all come in powers of two, so each edge lies at one of them.
   for (int edge = 1; edge <= 32768; edge *= 2) {
     for (const int classes : {edge - 4, edge - 1, edge, edge + 1, edge + 4}) {
       if (classes > 0) try_shape(edge <= 1024 ? 5 : 2, classes, edge <= 1024 ? 8 : 3);
