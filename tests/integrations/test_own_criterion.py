@@ -1,4 +1,4 @@
-"""SoftTargetTrainer, and a pretrained model that owns a criterion, on a tiny random BERT."""
+"""``SoftTargetTrainer(criterion=...)``, and a model that owns a criterion, on a tiny BERT."""
 
 import os
 from unittest import mock
@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from softtarget_ext import IndexedDataset
+from softtarget_ext import IndexedDataset, SoftTargetWarning
 from tests.support.libraries import needs
 from tests.support.problem import (
     CLASSES,
@@ -106,6 +106,7 @@ class Stream(IterableDataset):
     ],
     ids=["plain", "indexed", "subset", "stream"],
 )
+@pytest.mark.filterwarnings("ignore:SoftTarget cannot take effect")
 def test_each_prediction_is_filed_under_its_own_sample(tmp_path, wrap):
     arguments = new_arguments(tmp_path, learning_rate=0, max_steps=12)
     trainer = trained(arguments, train_dataset=wrap(new_items()))
@@ -191,6 +192,62 @@ def test_a_collator_that_drops_the_index_is_named(tmp_path):
 
     with pytest.raises(ValueError, match=r"no 'index'.* the data collator must keep it"):
         trained(new_arguments(tmp_path), data_collator=collate)
+
+
+def as_arrow(items):
+    needs("datasets")
+    from datasets import Dataset
+
+    return Dataset.from_list(items)
+
+
+@pytest.mark.parametrize("convert", [list, as_arrow])
+def test_an_index_with_duplicates_is_not_trusted(tmp_path, convert):
+    def with_index(period):
+        return convert([item | {"index": n % period} for n, item in enumerate(new_items())])
+
+    arguments = new_arguments(tmp_path)
+    with pytest.raises(ValueError, match="items 0 and 7 both have the 'index' 0, and different"):
+        new_trainer(arguments, train_dataset=with_index(7))
+    with pytest.warns(SoftTargetWarning, match="share one average"):
+        new_trainer(arguments, train_dataset=with_index(CLASSES))
+
+
+@pytest.mark.parametrize("is_own", [True, False], ids=["criterion", "softtarget"])
+def test_grouping_by_length_reads_its_column(tmp_path, is_own):
+    lengths = [100 - n for n in range(SAMPLES)]
+    dataset = as_arrow([item | {"length": n} for item, n in zip(new_items(), lengths, strict=True)])
+    arguments = new_arguments(
+        tmp_path, train_sampling_strategy="group_by_length", remove_unused_columns=False
+    )
+    criterion = new_criterion() if is_own else None
+    loader = new_trainer(
+        arguments, train_dataset=dataset, criterion=criterion
+    ).get_train_dataloader()
+    assert list(loader.batch_sampler.sampler.lengths) == lengths
+
+
+@pytest.mark.parametrize("is_transformed", [False, True])
+def test_an_arrow_data_set_is_numbered_by_position(tmp_path, is_transformed):
+    dataset = as_arrow(new_items()).shuffle(seed=0)
+    if is_transformed:
+        dataset = dataset.with_transform(lambda rows: {k: rows[k] for k in ("input_ids", "label")})
+    trainer = trained(new_arguments(tmp_path, learning_rate=0), train_dataset=dataset)
+    logits = trainer.model(torch.tensor([item["input_ids"] for item in dataset])).logits
+    torch.testing.assert_close(trainer.criterion.ema, logits.softmax(1))
+    assert trainer.train_dataset.num_rows == SAMPLES
+
+
+def test_class_probabilities_train_as_their_labels_do(tmp_path):
+    one_hot = torch.eye(CLASSES)
+    items = [{"input_ids": i["input_ids"], "labels": one_hot[i["label"]]} for i in new_items()]
+    arguments = new_arguments(tmp_path)
+    assert_close_models(trained(arguments, train_dataset=items), trained(arguments))
+
+
+def test_a_criterion_in_evaluation_mode_still_trains(tmp_path):
+    trainer = trained(new_arguments(tmp_path), criterion=new_criterion().eval())
+    assert (trainer.criterion.visits == 4).all()
 
 
 def test_settings_that_mean_another_loss_are_refused(tmp_path):

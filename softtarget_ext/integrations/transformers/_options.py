@@ -1,0 +1,67 @@
+"""The criterion that ``softtarget={...}`` stands for, and whether a run is long enough for it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ..._module.loss import SoftTargetLoss
+from ..._warnings import warn
+
+# A pretrained model's first predictions are already worth keeping, and a fine-tune is short.
+_SCHEDULE = {"burn_in": 0, "update_every": 1}
+_DRAWS = 16
+_LARGEST_DENSE_BYTES = 2**28
+
+
+def check_arguments(criterion: Any, softtarget: Any) -> None:
+    if criterion is not None and softtarget is not None:
+        raise ValueError("pass criterion or softtarget, not both: softtarget builds a criterion")
+    if not isinstance(criterion, SoftTargetLoss | None):
+        raise TypeError(f"criterion must be a SoftTargetLoss, got {type(criterion).__name__}")
+    if not isinstance(softtarget, Mapping | None):
+        raise TypeError(
+            "softtarget must be a dict of SoftTargetLoss's options, "
+            f"got {type(softtarget).__name__}"
+        )
+    if "num_samples" in (softtarget or {}):
+        raise ValueError(
+            "softtarget cannot set num_samples, which the trainer counts: to size the table "
+            "yourself, pass criterion=SoftTargetLoss(num_samples, num_classes) instead"
+        )
+
+
+def build_criterion(
+    num_samples: int, options: Mapping[str, Any], device: torch.device
+) -> SoftTargetLoss:
+    """``options`` are the constructor's, with ``num_classes``."""
+    classes = options["num_classes"]
+    is_large = classes > _DRAWS and 4 * num_samples * classes > _LARGEST_DENSE_BYTES
+    defaults = _SCHEDULE | {"draws": _DRAWS if is_large or options.get("shard") else None}
+    settings: dict[str, Any] = {**defaults, "device": device, **options}
+    return SoftTargetLoss(num_samples, **settings)
+
+
+def warn_if_too_short(criterion: SoftTargetLoss, epochs: int) -> bool:
+    """Warn if no sample will meet an average from an earlier visit. Returns whether it did."""
+    burn_in = criterion.burn_in
+    if criterion.gamma == 0 or not criterion.online:
+        return False
+    # A table may come filled, by refresh() or an earlier run.
+    if epochs > burn_in + 1 or (local_visits(criterion) > burn_in + 1 - epochs).any():
+        return False
+    warn(
+        f"SoftTarget cannot take effect in {epochs} epoch(s) with burn_in={burn_in}: averages "
+        f"start in epoch {burn_in + 1}, where they only scale cross-entropy's gradient. Call "
+        f"trainer.refresh() before train(), train for {burn_in + 2} epochs or more"
+        + (", or lower burn_in" if burn_in else "")
+    )
+    return True
+
+
+def local_visits(criterion: SoftTargetLoss) -> Tensor:
+    """The visits of the samples that this rank holds."""
+    visits = criterion.visits
+    return visits.to_local() if isinstance(visits, DTensor) else visits

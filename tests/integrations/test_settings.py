@@ -1,0 +1,269 @@
+"""The criterion that the trainer builds, the warning about its schedule, and what it refuses."""
+
+import random
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from softtarget_ext import SoftTargetLoss, SoftTargetWarning
+from tests.support.world import on_every_rank
+
+from .tiny import (
+    LENGTHS,
+    TAGS,
+    VOCABULARY,
+    SoftTargetMixin,
+    SoftTargetTrainer,
+    draw_tokens,
+    hf,
+    new_arguments,
+    new_data,
+    new_model,
+    new_tokenizer,
+    new_trainer,
+    trained,
+)
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    return new_arguments(tmp_path)
+
+
+def test_the_defaults(arguments):
+    criterion = new_trainer(arguments).criterion
+    assert (criterion.num_samples, criterion.num_classes) == (sum(LENGTHS) - 11, VOCABULARY)
+    assert (criterion.burn_in, criterion.update_every, criterion.draws) == (0, 1, None)
+    criterion = new_trainer(arguments, softtarget={"burn_in": 3, "draws": 4}).criterion
+    assert (criterion.burn_in, criterion.draws) == (3, 4)
+
+
+def test_a_large_table_is_sampled(arguments):
+    items = [{"input_ids": ids} for ids in draw_tokens(lengths=[1000, 1000])]
+    trainer = new_trainer(arguments, model=new_model(vocab_size=50_000), train_dataset=items)
+    assert trainer.criterion.draws == 16
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "warns"),
+    [
+        ({"num_train_epochs": 1}, {}, True),
+        ({"num_train_epochs": 1.5}, {}, False),
+        ({"num_train_epochs": 3}, {"burn_in": 2, "update_every": 2}, True),
+        ({"num_train_epochs": 4}, {"burn_in": 2, "update_every": 2}, False),
+        ({"max_steps": 3}, {}, True),
+        ({"max_steps": 4}, {}, False),
+    ],
+)
+def test_a_run_that_is_too_short_warns(tmp_path, length, options, warns):
+    trainer = new_trainer(new_arguments(tmp_path, **length), softtarget=options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    ours = [str(warning.message) for warning in caught if warning.category is SoftTargetWarning]
+    assert ["cannot take effect" in text and "refresh()" in text for text in ours] == [True] * warns
+
+
+def test_a_criterion_in_evaluation_mode_still_trains(arguments):
+    trainer = new_trainer(arguments)
+    trainer.criterion.eval()
+    assert (trained(trainer).criterion.visits == 2).all()
+
+
+def test_the_data_set_and_collator_stay_the_users_own(tmp_path):
+    class Items(torch.utils.data.Dataset):
+        def __init__(self):
+            self.items, self.epochs = new_data()["train_dataset"], []
+
+        def __len__(self):
+            return len(self.items)
+
+        def __getitem__(self, number):
+            return self.items[number]
+
+        def set_epoch(self, epoch):
+            self.epochs.append(epoch)
+
+    def run(kind):
+        data = new_data() | {"train_dataset": Items()}
+        arguments = new_arguments(tmp_path, train_sampling_strategy="group_by_length")
+        trainer = trained(new_trainer(arguments, kind=kind, **data))
+        assert all(getattr(trainer, name) is value for name, value in data.items())
+        return trainer.get_train_dataloader().dataset.epochs
+
+    assert run(SoftTargetTrainer) == run(hf.Trainer) != []
+
+
+def test_it_evaluates_with_no_training_set_and_takes_one_later(arguments):
+    trainer, items = new_trainer(arguments, train_dataset=None), new_data()["train_dataset"]
+    stock = new_trainer(arguments, kind=hf.Trainer)
+    assert trainer.evaluate(items)["eval_loss"] == stock.evaluate(items)["eval_loss"]
+    trainer.train_dataset = items
+    assert (trained(trainer).criterion.visits == 2).all()
+
+
+def test_bad_arguments(arguments):
+    with pytest.raises(ValueError, match="not both"):
+        new_trainer(arguments, criterion=SoftTargetLoss(100, VOCABULARY), softtarget={})
+    with pytest.raises(TypeError, match=r"softtarget must be a dict.*got bool"):
+        new_trainer(arguments, softtarget=True)
+    with pytest.raises(TypeError, match="gama"):
+        new_trainer(arguments, softtarget={"gama": 0.1})
+    for name, value in [("num_samples", 5), ("ignore_index", 0), ("reduction", "sum")]:
+        with pytest.raises(ValueError, match=name):
+            new_trainer(arguments, softtarget={name: value})
+    with pytest.raises(ValueError, match="train_dataset is empty"):
+        new_trainer(arguments, train_dataset=[])
+    with pytest.raises(ValueError, match="no token to predict"):
+        new_trainer(arguments, train_dataset=[{"input_ids": [3]}])
+    with pytest.raises(ValueError, match=r"no 'labels', only \['input_ids'\]"):
+        new_trainer(arguments, data_collator=None)
+
+
+def test_other_tasks_are_refused_by_name(arguments):
+    with pytest.raises(ValueError, match="question answering"):
+        new_trainer(arguments, "bert-spans")
+    with pytest.raises(ValueError, match="masked language modelling"):
+        new_trainer(arguments, "bert-masks")
+    tokenizer = new_tokenizer()
+    tokenizer.mask_token = "w2"
+    with pytest.raises(ValueError, match=r"masked language modelling.*mlm=False"):
+        new_trainer(arguments, data_collator=hf.DataCollatorForLanguageModeling(tokenizer))
+
+
+@pytest.mark.parametrize("is_own", [False, True], ids=["softtarget", "criterion"])
+@pytest.mark.parametrize(
+    ("classes", "label"),
+    [(1, 0.5), (2, [0.3, 4.0]), (3, [1.0, 0.0, 1.0]), (3, [1, 0, 1])],
+    ids=["regression", "two-regressions", "multi-label", "integer-multi-label"],
+)
+def test_labels_that_imply_another_problem_are_refused(arguments, classes, label, is_own):
+    items = [{"input_ids": [3, 4], "labels": label}] * 4
+    options = {"criterion": SoftTargetLoss(4, classes)} if is_own else {}
+    model = new_model("bert-classes", num_labels=classes)
+    with pytest.raises(ValueError, match=r"does not support .*regression"):
+        SoftTargetTrainer(model, arguments, train_dataset=items, **options).train()
+
+
+@pytest.mark.parametrize("name", ["llama", "bert-classes"])
+def test_a_stream_with_no_numbers_is_refused(tmp_path, name):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(new_data(name)["train_dataset"])
+
+    arguments = new_arguments(tmp_path, max_steps=2)
+    with pytest.raises(TypeError, match="a stream with no sample numbers"):
+        new_trainer(arguments, name, train_dataset=Stream())
+    if name == "bert-classes":
+        criterion = SoftTargetLoss(len(LENGTHS), TAGS)
+        with pytest.raises(ValueError, match="A stream must yield its own sample numbers"):
+            new_trainer(arguments, name, train_dataset=Stream(), criterion=criterion).train()
+
+
+def mask_at_random(batch):
+    return {
+        **batch,
+        "labels": batch["labels"].masked_fill(torch.rand(batch["labels"].shape) < 0.5, -100),
+    }
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        mask_at_random,
+        lambda batch: {key: value.flip(0) for key, value in batch.items()},
+        lambda batch: {**batch, "labels": batch["labels"].clamp(min=0)},
+    ],
+    ids=["random-masks", "reordered", "padding-is-labelled"],
+)
+def test_a_collator_that_moves_the_labels_is_refused(arguments, change):
+    def collate(items):
+        return change(new_data("t5")["data_collator"](items))
+
+    with pytest.raises(ValueError, match=r"does not have the labelled tokens.*masked language"):
+        new_trainer(arguments, "t5", data_collator=collate).train()
+
+
+def test_labels_that_change_later_are_refused(arguments):
+    trainer = new_trainer(arguments)
+    random.Random(0).shuffle(trainer.train_dataset)
+    with pytest.raises(ValueError, match="does not have the labelled tokens"):
+        trainer.train()
+    assert not trainer.criterion.visits.any()
+
+
+@pytest.mark.parametrize("name", ["llama", "bert-classes"])
+def test_a_data_set_that_filters_its_batches_is_refused(arguments, name):
+    class Filtering(list):
+        def __getitems__(self, keys):
+            return [self[key] for key in keys[1:]]
+
+    dataset = Filtering(new_data(name)["train_dataset"])
+    with pytest.raises(TypeError, match="the SoftTarget trainer cannot number a batch"):
+        new_trainer(arguments, name, train_dataset=dataset).train()
+
+
+def test_a_collator_that_drops_an_item_is_refused(arguments):
+    def collate(items):
+        return new_data("bert-classes")["data_collator"](items[1:])
+
+    with pytest.raises(ValueError, match="made 3 rows of 4 items"):
+        new_trainer(arguments, "bert-classes", data_collator=collate).train()
+
+
+@pytest.mark.parametrize(
+    ("loss", "error", "message"),
+    [
+        (lambda logits, labels: logits.mean(), RuntimeError, "neither the model nor compute_loss"),
+        (
+            lambda z, y: torch.nn.functional.cross_entropy(z[:, :-2].mT, y[:, 2:]),
+            ValueError,
+            "neither the batch's labels nor those shifted by one",
+        ),
+    ],
+)
+def test_a_model_with_another_loss_is_refused(arguments, loss, error, message):
+    model = new_model()
+    model.loss_function = lambda logits, labels, **_: loss(logits, labels)
+    with pytest.raises(error, match=message):
+        new_trainer(arguments, model=model, softtarget={"draws": 4}).train()
+
+
+def test_subclasses_that_would_bypass_it_are_refused(arguments):
+    class OwnLoss(SoftTargetTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss
+
+    class OwnLoader(SoftTargetTrainer):
+        def get_train_dataloader(self):
+            return DataLoader(self.train_dataset, 4, collate_fn=self.data_collator)
+
+    with pytest.raises(RuntimeError, match=r"OwnLoss\.compute_loss never reached SoftTarget"):
+        new_trainer(arguments, kind=OwnLoss).train()
+    with pytest.raises(ValueError, match="override _get_train_sampler"):
+        new_trainer(arguments, kind=OwnLoader).train()
+    with pytest.raises(TypeError, match="must come before the trainer"):
+        type("Backwards", (hf.Seq2SeqTrainer, SoftTargetMixin), {})
+
+
+def test_data_parallel_is_refused(arguments):
+    with (
+        mock.patch.object(type(arguments), "n_gpu", 2),
+        pytest.raises(ValueError, match="torchrun"),
+    ):
+        new_trainer(arguments)
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@on_every_rank
+def test_a_vocabulary_parallel_head_is_refused(rank, size, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    model = new_model()
+    parallelize_module(model.lm_head, init_device_mesh("cpu", (size,)), ColwiseParallel())
+    with pytest.raises(ValueError, match="vocabulary-parallel head"):
+        new_trainer(new_arguments(tmp_path), model=model)

@@ -1,0 +1,136 @@
+"""The mixin on TRL's ``SFTTrainer``."""
+
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+
+from tests.support.libraries import needs
+from tests.support.world import launcher_environment, on_every_rank
+
+from .tiny import (
+    assert_holds,
+    assert_same_run,
+    assert_trains_as_stock,
+    draw_tokens,
+    new_arguments,
+    new_model,
+    new_tokenizer,
+    offline,
+    predictions,
+    trained,
+)
+
+needs("trl")
+
+from datasets import Dataset  # noqa: E402
+from peft import LoraConfig  # noqa: E402
+from trl import SFTConfig, SFTTrainer  # noqa: E402
+
+from softtarget_ext.integrations.transformers import SoftTargetMixin  # noqa: E402
+
+
+class SoftTargetSFTTrainer(SoftTargetMixin, SFTTrainer):
+    pass
+
+
+KINDS = SFTTrainer, SoftTargetSFTTrainer
+LAYOUTS = {
+    "padded": {},
+    "truncated": {"max_length": 5},
+    "padding-free": {"padding_free": True, "max_length": None},
+    "packed": {"packing": True, "max_length": 12},
+    "wrapped": {"packing": True, "packing_strategy": "wrapped", "max_length": 12},
+}
+
+
+def new_config(folder, **options):
+    defaults = {"bf16": False, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    return new_arguments(folder, SFTConfig, **defaults | options)
+
+
+def new_texts(has_prompts=True):
+    tokenizer = new_tokenizer()
+    rows = [
+        {"prompt": tokenizer.decode(ids[:2]), "completion": " " + tokenizer.decode(ids[2:])}
+        if has_prompts
+        else {"text": tokenizer.decode(ids)}
+        for ids in draw_tokens()
+    ]
+    return {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
+
+
+def documents(dataset):
+    """The sequences that attention keeps apart."""
+    for item in dataset:
+        start = 0
+        for length in item.get("seq_lengths", [len(item["input_ids"])]):
+            yield {key: item[key][start : start + length] for key in ("input_ids", "labels")}
+            start += length
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_trains_as_stock_and_keeps_its_rows(tmp_path, layout):
+    config, data = new_config(tmp_path, **LAYOUTS[layout]), new_texts(layout != "wrapped")
+    stock, ours = assert_trains_as_stock(config, new_model, data, {"draws": 8}, KINDS, True)
+    assert ours.state.log_history[-1]["num_tokens"] == stock.state.log_history[-1]["num_tokens"]
+
+    config.learning_rate = 0
+    still = trained(SoftTargetSFTTrainer(new_model(), config, **data, softtarget={}))
+    assert_holds(still.criterion, predictions(still.model, documents(still.train_dataset)))
+
+
+@pytest.mark.parametrize("draws", [None, 8])
+@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
+def test_a_cap_and_a_routers_loss(tmp_path, name, draws):
+    make = partial(new_model, name)
+    config, options = new_config(tmp_path), {"draws": draws}
+    assert_trains_as_stock(config, make, new_texts(), options, KINDS, is_fused=bool(draws))
+
+
+def test_lora_and_evaluation(tmp_path):
+    data = new_texts() | {"peft_config": LoraConfig(target_modules=["q_proj"])}
+    data["eval_dataset"] = data["train_dataset"]
+    trainers = assert_trains_as_stock(
+        new_config(tmp_path), new_model, data, {"draws": 8}, KINDS, True
+    )
+    expected, actual = (trainer.evaluate() for trainer in trainers)
+    for key in ("eval_loss", "eval_mean_token_accuracy", "eval_entropy"):
+        assert actual[key] == pytest.approx(expected[key])
+
+
+def test_refresh_and_resume_with_packing_and_trls_defaults(tmp_path):
+    config = new_config(
+        tmp_path, bf16=True, save_strategy="steps", save_steps=3, **LAYOUTS["packed"]
+    )
+
+    def new_trainer():
+        return SoftTargetSFTTrainer(new_model(), config, **new_texts(), softtarget={"draws": 8})
+
+    whole = new_trainer()
+    whole.refresh()
+    assert (trained(whole).criterion.visits == 3).all()
+    assert_same_run(trained(new_trainer(), str(tmp_path / "checkpoint-3")), whole)
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@on_every_rank
+def test_two_ranks_scale_the_loss_as_trl_does(rank, size, tmp_path):
+    with mock.patch.dict(os.environ, launcher_environment(rank, size)), offline():
+        config, make = new_config(tmp_path, ddp_backend="gloo"), partial(new_model, "mixtral")
+        assert_trains_as_stock(config, make, new_texts(), kinds=KINDS)
+
+
+def test_other_losses_are_refused(tmp_path):
+    class Logging(SFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    class Hidden(SoftTargetMixin, Logging):
+        pass
+
+    with pytest.raises(ValueError, match="loss_type='dft'"):
+        SoftTargetSFTTrainer(new_model(), new_config(tmp_path, loss_type="dft"), **new_texts())
+    with pytest.raises(RuntimeError, match="must come before SoftTargetMixin"):
+        Hidden(new_model(), new_config(tmp_path), **new_texts()).train()

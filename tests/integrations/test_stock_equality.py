@@ -1,0 +1,276 @@
+"""With ``gamma=0`` the weights are the stock trainer's, whatever a model does to its loss."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.libraries import needs
+
+from .tiny import (
+    TAGS,
+    SoftTargetMixin,
+    SoftTargetTrainer,
+    assert_trains_as_stock,
+    counting_fused_calls,
+    hf,
+    new_arguments,
+    new_data,
+    new_model,
+    new_tokenizer,
+    new_trainer,
+    trained,
+    training_loss,
+)
+
+LANGUAGE_MODELS = [
+    "llama",
+    "gpt2",
+    "phi",
+    "gemma2",
+    "cohere",
+    "granite",
+    "mixtral",
+    "bart-decoder",
+    "t5",
+    "bart",
+]
+CLASSIFIERS = ["bert-tags", "llama-tags", "bert-classes", "llama-classes", "bert-choices"]
+SAMPLED = {"draws": 8}
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    return new_arguments(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS + CLASSIFIERS)
+@pytest.mark.parametrize("draws", [None, 8])
+def test_each_architecture(arguments, name, draws):
+    is_fused = bool(draws) and name in LANGUAGE_MODELS
+    make = partial(new_model, name)
+    assert_trains_as_stock(arguments, make, new_data(name), {"draws": draws}, is_fused=is_fused)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bart-decoder"])
+@pytest.mark.parametrize("draws", [None, 8])
+def test_left_padding_trains_on_first_tokens_too(arguments, name, draws):
+    data, make = new_data(name, "left"), partial(new_model, name)
+    assert_trains_as_stock(arguments, make, data, {"draws": draws}, is_fused=bool(draws))
+
+
+def test_flattening(arguments):
+    data = new_data() | {"data_collator": hf.DataCollatorWithFlattening()}
+    assert_trains_as_stock(arguments, new_model, data, SAMPLED, is_fused=True)
+
+
+def test_a_micro_batch_with_nothing_to_predict(tmp_path):
+    data = new_data() | {"data_collator": hf.DataCollatorForSeq2Seq(new_tokenizer())}
+    for n, item in enumerate(data["train_dataset"]):
+        item["labels"] = [-100] * len(item["input_ids"]) if n == 3 else item["input_ids"]
+    arguments = new_arguments(
+        tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4
+    )
+    assert_trains_as_stock(arguments, new_model, data, SAMPLED, is_fused=True)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_gradient_checkpointing_makes_no_second_visit(tmp_path, name, use_reentrant):
+    arguments = new_arguments(
+        tmp_path,
+        gradient_checkpointing=True,
+        gradient_checkpointing_kwargs={"use_reentrant": use_reentrant},
+    )
+    make = partial(new_model, name)
+    _, ours = assert_trains_as_stock(arguments, make, new_data(name), SAMPLED, is_fused=True)
+    assert (ours.criterion.visits == 2).all()
+
+
+def test_dropout_draws_the_same_masks(arguments):
+    make = partial(new_model, "gpt2", resid_pdrop=0.3)
+    assert_trains_as_stock(arguments, make, new_data(), SAMPLED, is_fused=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "is_fused"),
+    [
+        ("LoraConfig", {"target_modules": ["q_proj"]}, True),
+        ("LoraConfig", {"target_modules": ["q_proj", "lm_head"]}, False),
+        ("LoraConfig", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, False),
+        ("PromptTuningConfig", {"num_virtual_tokens": 2}, True),
+    ],
+    ids=["lora", "lora-on-the-head", "saved-head", "prompt-tuning"],
+)
+def test_adapters(arguments, config, options, is_fused):
+    needs("peft")
+    import peft
+
+    def make():
+        settings = getattr(peft, config)(task_type="CAUSAL_LM", **options)
+        return peft.get_peft_model(new_model(), settings)
+
+    assert_trains_as_stock(arguments, make, new_data(), SAMPLED, is_fused=is_fused)
+
+
+def with_logits_changed(change):
+    class Changed(hf.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.scale = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
+            hidden = self.model(input_ids, attention_mask).last_hidden_state
+            logits, penalty = change(self, self.lm_head(hidden))
+            loss = self.loss_function(logits, labels, self.vocab_size, **kwargs)
+            return {"loss": loss + penalty, "logits": logits}
+
+    return partial(new_model, model_type=Changed)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_fused"),
+    [
+        (lambda model, z: (z, 0), True),
+        (lambda model, z: (z * 0.7, 0), False),
+        (lambda model, z: (500 * (z / 500).tanh(), 0), False),
+        (lambda model, z: (z * model.scale, 0), False),
+        (lambda model, z: (z, 0.1 * z.logsumexp(-1).square().mean() * model.training), False),
+        (lambda model, z: (z + 0 * z[:, 1:2], 0), False),
+    ],
+    ids=["none", "scale", "slight-cap", "learned-scale", "z-loss", "other-position"],
+)
+def test_an_unknown_use_of_the_logits_keeps_them(arguments, change, is_fused):
+    make = with_logits_changed(change)
+    assert_trains_as_stock(arguments, make, new_data(), SAMPLED, is_fused=is_fused)
+
+
+def test_a_hook_on_the_head_still_runs(arguments):
+    def make():
+        model = new_model()
+        model.lm_head.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+        return model
+
+    assert_trains_as_stock(arguments, make, new_data(), SAMPLED, is_fused=False)
+
+
+@pytest.mark.parametrize("draws", [None, 8])
+@pytest.mark.parametrize("is_autocast", [True, False], ids=["autocast", "pure"])
+def test_bfloat16(tmp_path, is_autocast, draws):
+    arguments = new_arguments(tmp_path, bf16=is_autocast, max_steps=1, learning_rate=1.0)
+    dtype = torch.float32 if is_autocast else torch.bfloat16
+    stock = trained(new_trainer(arguments, kind=hf.Trainer, model=new_model().to(dtype)))
+    options = {"gamma": 0, "draws": draws}
+    with counting_fused_calls() as linear:
+        ours = trained(new_trainer(arguments, model=new_model().to(dtype), softtarget=options))
+    assert linear.called == bool(draws)
+    # A loss that is rounded to bfloat16 is out by up to 4e-3.
+    assert training_loss(ours) == pytest.approx(training_loss(stock), rel=1e-5)
+    start, expected, actual = (
+        torch.nn.utils.parameters_to_vector(model.parameters()).float()
+        for model in (new_model().to(dtype), stock.model, ours.model)
+    )
+    assert (actual - expected).norm() < 0.02 * (expected - start).norm()
+
+
+def test_seq2seq_trainer_generates_as_before(tmp_path):
+    class Soft(SoftTargetMixin, hf.Seq2SeqTrainer):
+        pass
+
+    arguments = new_arguments(tmp_path, hf.Seq2SeqTrainingArguments, predict_with_generate=True)
+    data, make, kinds = new_data("t5"), partial(new_model, "t5"), (hf.Seq2SeqTrainer, Soft)
+    trainers = assert_trains_as_stock(arguments, make, data, SAMPLED, kinds, is_fused=True)
+    expected, actual = (t.predict(data["train_dataset"], max_length=5) for t in trainers)
+    assert (actual.predictions == expected.predictions).all()
+    assert actual.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("name", ["llama", "bert-tags", "bert-classes"])
+def test_a_subclass_keeps_its_own_loss(arguments, name, reduction):
+    class Weighted(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            logits = model(**inputs).logits
+            if name == "llama":
+                logits, labels = logits[:, :-1], labels[:, 1:]
+            weight = torch.linspace(1, 2, logits.shape[-1])
+            return (
+                F.cross_entropy(
+                    logits.movedim(-1, 1), labels, weight, reduction=reduction, label_smoothing=0.1
+                )
+                .square()
+                .mean()
+            )
+
+    class Soft(SoftTargetMixin, Weighted):
+        pass
+
+    arguments.learning_rate = 0.005
+    make, data = partial(new_model, name), new_data(name, "left")
+    _, ours = assert_trains_as_stock(arguments, make, data, SAMPLED, (Weighted, Soft))
+    assert (ours.criterion.weight, ours.criterion.reduction) == (None, "mean")
+
+
+def test_two_passes_over_a_batch_are_one_visit(arguments):
+    class Twice(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss + model(**inputs).loss
+
+    class Soft(SoftTargetMixin, Twice):
+        pass
+
+    _, ours = assert_trains_as_stock(arguments, new_model, new_data(), None, (Twice, Soft))
+    assert (ours.criterion.visits == 2).all()
+
+
+def test_a_subclass_that_asks_for_the_outputs_gets_real_logits(arguments):
+    def penalised(base):
+        class Penalised(base):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+                return loss + 0.1 * outputs.logits.square().mean()
+
+        return Penalised
+
+    kinds = penalised(hf.Trainer), penalised(SoftTargetTrainer)
+    assert_trains_as_stock(arguments, new_model, new_data(), SAMPLED, kinds)
+
+
+def test_a_tagger_of_the_users_own(arguments):
+    class Tagger(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.table = torch.nn.Embedding(100, TAGS)
+
+        def forward(self, input_ids, attention_mask, labels):
+            return {"loss": F.cross_entropy(self.table(input_ids).transpose(1, 2), labels)}
+
+    assert_trains_as_stock(arguments, Tagger, new_data("bert-tags"), {"num_classes": TAGS})
+    with pytest.raises(ValueError, match=r"how many classes a Tagger.*'num_classes'"):
+        new_trainer(arguments, "bert-tags", model=Tagger())
+
+
+def test_a_compiled_model(tmp_path):
+    torch.compiler.reset()
+    arguments = new_arguments(tmp_path, torch_compile_backend="eager")
+    data = new_data()
+    data["train_dataset"] = [item for item in data["train_dataset"] if len(item["input_ids"]) == 9]
+    try:
+        assert_trains_as_stock(arguments, new_model, data, SAMPLED)
+    finally:
+        new_arguments(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "bert-tags"])
+def test_evaluation_is_the_stock_trainers(tmp_path, name):
+    items, arguments = (
+        new_data(name)["train_dataset"],
+        new_arguments(tmp_path, eval_strategy="epoch"),
+    )
+    ours = trained(new_trainer(arguments, name, eval_dataset=items, softtarget=SAMPLED))
+    stock = new_trainer(arguments, name, hf.Trainer, model=ours.model, eval_dataset=items)
+    assert ours.evaluate()["eval_loss"] == stock.evaluate()["eval_loss"]
+    assert (ours.criterion.visits == 2).all()
