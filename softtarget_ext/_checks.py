@@ -10,6 +10,7 @@ from ._operands import (
     MAX_DRAWS,
     Batch,
     DenseTensors,
+    GatheredTensors,
     Rule,
     SampledTensors,
     TableTensors,
@@ -76,6 +77,8 @@ def check_operands(batch: Batch, table: TableTensors, rule: Rule) -> None:
         if classes == 0:
             raise ValueError("input has 0 classes, and must have at least 1")
     _check_counts(table, num_samples, device)
+    if isinstance(table, GatheredTensors):
+        _check_tensor("seeds", table.seeds, torch.int64, (num_samples,), device)
     _check_tensor("index", samples, torch.int64, (rows,), device)
     _check_tensor("rates", rule.rates, torch.float32, (2,), device)
     if target is not None and target.is_floating_point():

@@ -46,7 +46,18 @@ class SampledTensors(NamedTuple):
     label_changes: Tensor | None = None
 
 
-TableTensors = DenseTensors | SampledTensors
+class GatheredTensors(NamedTuple):
+    """Rows copied out of a sampled table, which a call can use in place of that table."""
+
+    drawn: Tensor
+    visits: Tensor
+    seeds: Tensor  # int64 [rows]: each row's sample number, which its draws are hashed from
+    labels: Tensor | None = None
+    label_changes: Tensor | None = None
+
+
+StoredTensors = DenseTensors | SampledTensors
+TableTensors = StoredTensors | GatheredTensors
 
 
 class Updates(NamedTuple):

@@ -135,7 +135,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         device = torch.get_default_device() if device is None else torch.device(device)
         table = make_table(num_samples, num_classes, options.burn_in, draws, device)
         super().__init__(options, Rates(beta, gamma, table.device), table, weight)
-        self._start_helpers(Peers())
+        self._start_helpers(Peers(table))
         self.process_group = process_group
 
     @classmethod
@@ -426,7 +426,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         plain = state.pop(pickling.KEY, None) or pickling.migrate_format_1(state)
         nn.Module.__setstate__(self, state)
         self._options, self._rates, self._table = pickling.from_plain(plain)
-        self._start_helpers(Peers(lost_group=plain["lost_group"]))
+        self._start_helpers(Peers(self._table, lost_group=plain["lost_group"]))
 
     def __copy__(self) -> "SoftTargetLoss":
         """It shares the table, and has options, rates and class weights of its own to assign."""
@@ -440,7 +440,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
     def __deepcopy__(self, memo: dict[int, Any]) -> "SoftTargetLoss":
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin._peers = copy.copy(self._peers)  # which a pickle cannot hold
+        twin._peers.take_group_of(self._peers)  # which a pickle cannot hold
         return twin
 
     def _start_helpers(self, peers: Peers) -> None:

@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from .._checks import check_operands
-from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableTensors
+from .._operands import (
+    Batch,
+    DenseTensors,
+    GatheredTensors,
+    Outputs,
+    Rule,
+    SampledTensors,
+    TableTensors,
+)
 from .._options import Options
 from .library import (
     OPTIONS_SCHEMA,
@@ -45,6 +53,8 @@ class _Operators(NamedTuple):
 
 
 def _operators_for(table: TableTensors) -> _Operators:
+    if isinstance(table, GatheredTensors):
+        return _GATHERED
     return _DENSE if isinstance(table, DenseTensors) else _SAMPLED
 
 
@@ -97,3 +107,4 @@ def _define_operators(prefix: str, kind: type[TableTensors]) -> _Operators:
 
 _DENSE = _define_operators("dense", DenseTensors)
 _SAMPLED = _define_operators("sampled", SampledTensors)
+_GATHERED = _define_operators("gathered", GatheredTensors)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._backends.reference.rule import smoothed_labels
 from .._checks import check_is_tensor, check_labels, check_samples
-from .._operands import TableTensors
+from .._operands import StoredTensors
 from .._options import Options
 from .inputs import Index, classes_last, flatten, row_shape, to_int64, to_samples
 
@@ -16,7 +16,7 @@ class _Table(Protocol):
     num_samples: int
     num_classes: int
     device: torch.device
-    tensors: TableTensors
+    tensors: StoredTensors
 
     def averages(self, samples: Tensor) -> Tensor: ...
 

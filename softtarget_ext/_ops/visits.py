@@ -12,6 +12,7 @@ from .._checks import check_in_memory, check_operands
 from .._operands import (
     Batch,
     DenseTensors,
+    GatheredTensors,
     Outputs,
     Rule,
     SampledTensors,
@@ -56,19 +57,26 @@ def visit_checked(
         if isinstance(table, DenseTensors):
             backend.dense_pass(batch, table, rule, record, outputs)
         else:
+            seeds, table = seeds_of(table, batch.samples), without_seeds(table)
             updates = allocate_updates(table, batch.samples.shape[0]) if record else None
-            backend.sampled_pass(
-                batch, table, rule, seeds_of(table, batch.samples), updates, outputs
-            )
+            backend.sampled_pass(batch, table, rule, seeds, updates, outputs)
             if updates is not None:
                 backend.commit(batch.samples, updates, table)
     if record:
         mark_written(table)
 
 
-def seeds_of(table: SampledTensors, samples: Tensor) -> Tensor:
+def seeds_of(table: SampledTensors | GatheredTensors, samples: Tensor) -> Tensor:
     """The sample numbers that the draws of these rows of ``table`` are hashed from."""
+    if isinstance(table, GatheredTensors):  # an ignored row's index may be anything
+        return table.seeds[samples.clamp(0, len(table.seeds) - 1)]
     return samples
+
+
+def without_seeds(table: SampledTensors | GatheredTensors) -> SampledTensors:
+    if isinstance(table, GatheredTensors):
+        return SampledTensors(table.drawn, table.visits, table.labels, table.label_changes)
+    return table
 
 
 def mark_written(table: TableTensors) -> None:

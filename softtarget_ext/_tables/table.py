@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._operands import NO_LABEL, TableTensors
+from .._operands import NO_LABEL, StoredTensors
 from .._ops.inputs import is_capturing
 from .memory import host_memory
 from .saved_state import CHUNK_ELEMENTS, check_saved_tensor, check_scalars, check_shapes
@@ -20,7 +20,7 @@ class Table(ABC):
     # The field of ``tensors`` that each saved tensor holds. The scalars are in ``state``.
     saved_fields: ClassVar[dict[str, str]]
     draws: int | None = None
-    tensors: TableTensors
+    tensors: StoredTensors
     device: torch.device
 
     def __init__(
@@ -37,7 +37,7 @@ class Table(ABC):
         """How many 4-byte numbers hold one average."""
 
     @abstractmethod
-    def _new_tensors(self, visits: Tensor, **rest: Tensor) -> TableTensors:
+    def _new_tensors(self, visits: Tensor, **rest: Tensor) -> StoredTensors:
         """Zeroed averages, followed by the tensors that every table has."""
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Table(ABC):
     def _describe_size(self, num_samples: int) -> tuple[str, str]:
         """For an error: the table's shape and size, and advice on a smaller one."""
 
-    def without_labels(self) -> TableTensors:
+    def without_labels(self) -> StoredTensors:
         """The tensors of a call that does not check labels."""
         return self.tensors._replace(labels=None, label_changes=None)
 
@@ -152,12 +152,12 @@ class Table(ABC):
     def _named_tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self.tensors, name) for name in self.tensors._fields}
 
-    def _adopt(self, tensors: TableTensors) -> None:
+    def _adopt(self, tensors: StoredTensors) -> None:
         self.tensors = tensors
         self.device = tensors.visits.device
         self.num_samples = tensors.visits.shape[0]
 
-    def _allocate(self, num_samples: int, device: torch.device) -> TableTensors:
+    def _allocate(self, num_samples: int, device: torch.device) -> StoredTensors:
         needs, advice = self._describe_size(num_samples)
         too_large = torch.OutOfMemoryError(f"{needs}, more than {device} has free{advice}")
         size = 4 * num_samples * (self.width + 2)

@@ -1,6 +1,5 @@
 """Every rank holds the table of one process that is given the ranks' batches in rank order."""
 
-import contextlib
 import copy
 import pickle
 from unittest import mock
@@ -8,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss
-from softtarget_ext._ranks import peers
+from softtarget_ext._ranks import call
+from softtarget_ext._ranks.checksum import checksum
+from tests.ranks.steps import Traffic, pair, refused, step, train, trained_pair
 from tests.support.problem import (
     CLASSES,
     SAMPLES,
@@ -22,61 +22,8 @@ from tests.support.problem import (
     new_criterion,
     new_dataset,
     new_model,
-    table_of,
 )
 from tests.support.world import on_every_rank
-
-
-def pair(**options):
-    """A criterion shared by the ranks, and the one process that it must equal."""
-    return new_criterion(**options), new_criterion(**{**options, "sync": False})
-
-
-def step(shared, alone, batches, rank):
-    """One step on both, in which this rank's loss and gradient are those of its own rows."""
-
-    def loss_and_gradient(criterion, logits, target, index):
-        logits = logits.clone().requires_grad_()
-        loss = criterion(logits, target, index)
-        return loss, *torch.autograd.grad(loss.sum(), logits)
-
-    expected = [loss_and_gradient(alone, *batch) for batch in batches][rank]
-    actual = loss_and_gradient(shared, *batches[rank])
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def train(shared, alone, rank, size, steps=4):
-    for number in range(steps):
-        step(shared, alone, [draw(9, 10 * number + r) for r in range(size)], rank)
-    assert_same_bits(shared, alone)
-
-
-def trained_pair(rank, size, **options):
-    shared, alone = pair(**options)
-    train(shared, alone, rank, size)
-    return shared, alone
-
-
-@contextlib.contextmanager
-def refused(criterion, error, message):
-    """The block raises, and writes nothing."""
-    before = table_of(criterion)
-    with pytest.raises(error, match=message):
-        yield
-    torch.testing.assert_close(table_of(criterion), before, rtol=0, atol=0)
-
-
-class Traffic(TorchDispatchMode):
-    """Lists each collective with the bytes that this rank puts in."""
-
-    def __init__(self):
-        super().__init__()
-        self.collectives = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "c10d":
-            self.collectives.append((func.__name__, getattr(args[1], "nbytes", None)))
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize(
@@ -177,11 +124,11 @@ def test_a_step_costs_two_all_gathers_whatever_the_table(rank, size, num_samples
     shared = SoftTargetLoss(num_samples, CLASSES)
     logits, labels, index = draw(12 if rank == 1 else 3, rank)
     shared(logits, labels, index)
-    with Traffic() as traffic, mock.patch.object(peers, "_checksum") as checksum:
+    with Traffic() as traffic, mock.patch.object(call, "checksum") as spy:
         shared(logits.bfloat16(), labels, index)
-    checksum.assert_not_called()
+    spy.assert_not_called()
     assert traffic.collectives == [
-        ("_allgather_base_.default", 48),
+        ("_allgather_base_.default", 56),
         ("_allgather_base_.default", 12 * (2 * CLASSES + 16)),
     ]
 
@@ -251,10 +198,10 @@ def test_a_checkpoint_loaded_on_one_rank_before_the_first_step_is_reported(rank,
 
 def test_the_checksum_covers_a_table_of_several_chunks():
     table = torch.zeros(2**21 + 5)
-    checksums = {peers._checksum(table)}
+    checksums = {checksum(table)}
     for position in (0, 1, 2**20, 2**21, -1):
         table[position] = -0.0
-        checksums.add(peers._checksum(table))
+        checksums.add(checksum(table))
         table[position] = 0.0
     assert len(checksums) == 6
 

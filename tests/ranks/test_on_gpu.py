@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from softtarget_ext._ranks.peers import Peers
-from tests.ranks.test_dense import pair, refused, step
+from tests.ranks.steps import pair, refused, step
 from tests.support.problem import assert_same_bits, draw
 from tests.support.world import LOOPBACK, on_every_rank
 

@@ -47,15 +47,18 @@ class Classifier(nn.Module):
 
 
 def table_of(criterion):
-    return criterion.ema.clone(), criterion.visits.clone()
+    """A copy of what the criterion saves of each sample. Of a sharded table, this rank's part."""
+    names = ("ema", "visits") if criterion.draws is None else ("drawn", "visits", "_labels")
+    tensors = [getattr(criterion, name) for name in names]
+    return tuple(getattr(tensor, "to_local", tensor.detach)().clone() for tensor in tensors)
 
 
 def assert_same_bits(criterion, expected):
-    assert expected.ema.any(), "a table with no averages shows nothing"
+    assert table_of(expected)[0].any(), "a table with no averages shows nothing"
     torch.testing.assert_close(table_of(criterion), table_of(expected), rtol=0, atol=0)
 
 
 def assert_close_tables(criterion, expected):
     """For runs whose logits differ in their rounding."""
-    assert expected.ema.any(), "a table with no averages shows nothing"
+    assert table_of(expected)[0].any(), "a table with no averages shows nothing"
     torch.testing.assert_close(table_of(criterion), table_of(expected))

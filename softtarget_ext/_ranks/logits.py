@@ -1,14 +1,14 @@
-"""Carries every rank's batch to all the others in one all-gather of bytes."""
+"""Sends every rank's logits, targets and sample numbers to all in one all-gather of bytes."""
 
 import itertools
 import math
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._operands import Batch
+from .collectives import Collectives
 
 _DTYPES = (None, torch.int64, torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -35,20 +35,8 @@ def format_of(batch: Batch) -> BatchFormat:
     return BatchFormat(len(samples), _DTYPES.index(target_dtype), _DTYPES.index(logits.dtype))
 
 
-def all_gather(own: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-    """Every rank's vector, one to a row."""
-    ranks = dist.get_world_size(group)
-    gathered = own.new_empty(ranks * len(own))
-    # The name in torch 2.11 is deprecated by 2.14.
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(gathered, own, group)
-    return gathered.view(ranks, -1)
-
-
 def exchange_rows(
-    batch: Batch | None,
-    formats: list[BatchFormat],
-    ema: Tensor,
-    group: "dist.ProcessGroup | None",
+    batch: Batch | None, formats: list[BatchFormat], ema: Tensor, collectives: Collectives
 ) -> tuple[list[Batch], list[Batch]]:
     """The batches of the ranks before this one, and of those after it, on the device of ``ema``."""
     classes = ema.shape[1]
@@ -59,13 +47,13 @@ def exchange_rows(
     ]
     if not sizes:
         return [], []
-    rank = dist.get_rank(group)
+    rank = collectives.rank
     # Whole 8-byte words, so that every rank's part is aligned.
     own = ema.new_empty(8 * math.ceil(max(sizes) / 8), dtype=torch.uint8)
     if batch is not None:
         for name, dtype, shape, start, stop in _fields(formats[rank], classes):
             own[start:stop].view(dtype).view(shape).copy_(getattr(batch, name).detach())
-    gathered = all_gather(own, group)
+    gathered = collectives.all_gather(own)
     return (
         _unpack(gathered[:rank], formats[:rank], classes),
         _unpack(gathered[rank + 1 :], formats[rank + 1 :], classes),
@@ -87,7 +75,7 @@ def _unpack(gathered: Tensor, formats: list[BatchFormat], classes: int) -> list[
 
 
 def _fields(batch_format: BatchFormat, classes: int) -> list[_Field]:
-    """Where a batch's tensors lie. Wider types come first, which keeps each one aligned."""
+    """Each tensor's range of bytes. Wider types come first, which keeps each one aligned."""
     rows, target_dtype = batch_format.rows, _DTYPES[batch_format.target_dtype]
     fields, start = [], 0
     for name, dtype in (
