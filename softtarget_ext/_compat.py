@@ -1,7 +1,9 @@
 """Every private name of torch that the package uses. None has a public form in torch 2.11."""
 
 import functools
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -43,6 +45,7 @@ _graph_task_id = _private("torch._C._current_graph_task_id")
 _is_in_any_mode = _private("torch.utils._python_dispatch.is_in_torch_dispatch_mode")
 # torch 2.16 has no JIT tracer.
 _jit_trace = _private("torch._C._get_tracing_state") if hasattr(torch.jit, "trace") else bool
+_SHAPE_INFERENCE = {"_forward_metadata_inference", "_backward_metadata_inference"}
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -83,6 +86,19 @@ def is_jit_tracing() -> bool:
 
 def is_in_backward() -> bool:
     return bool(_graph_task_id() != -1)
+
+
+def is_inferring_pipeline_shapes() -> bool:
+    """Whether a pipeline stage is running on made-up tensors, which only the call stack shows."""
+    stage = sys.modules.get("torch.distributed.pipelining.stage")
+    if stage is None:
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in _SHAPE_INFERENCE and frame.f_globals is vars(stage):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def current_raw_stream(device: int) -> int:

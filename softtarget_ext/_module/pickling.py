@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._options import Options, make_options
-from .._tables import Table, make_table
+from .._tables import Table, make_table, shared_memory
 from .rates import Rates
 
 KEY = "_softtarget"
@@ -17,7 +17,8 @@ def to_plain(options: Options, rates: Rates, table: Table, lost_group: bool) -> 
         "rates": dict(rates.values),
         "num_classes": table.num_classes,
         "draws": table.draws,
-        "tensors": table.tensors._asdict(),
+        "tensors": shared_memory.tensors_to_pickle(table),
+        "shares_memory": table.shares_memory,
         "lost_group": lost_group,
     }
 
@@ -29,6 +30,7 @@ def from_plain(plain: dict[str, Any]) -> tuple[Options, Rates, Table]:
         1, plain["num_classes"], options.burn_in, plain["draws"], torch.device("meta")
     )
     table.restore(tensors)
+    table.shares_memory = plain.get("shares_memory", False) and table.tensors.visits.is_shared()
     return options, Rates(**plain["rates"], device=table.device), table
 
 

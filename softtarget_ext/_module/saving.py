@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_weight
+from .._ranks.checkpoint import compared_when_saved
 from .._tables.saved_state import check_saved_tensor, first_invalid
 from .._warnings import warn
 from .table_module import TableModule
@@ -62,7 +63,8 @@ class SavedModule(TableModule):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + key: t.detach() for key, t in self._table.state().items()})
+        for key, tensor in self._table.state().items():
+            destination[prefix + key] = compared_when_saved(tensor.detach())
 
     def _load_from_state_dict(
         self,

@@ -10,7 +10,7 @@ from .._checks import check_class_count, check_weight
 from .._operands import Rule, TableTensors
 from .._ops.inputs import to_weight
 from .._options import Options, with_option
-from .._tables import Table
+from .._tables import Table, shared_memory
 from .rates import Rates, moved
 
 _OTHER_KIND = {
@@ -122,7 +122,9 @@ class TableModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TableModule":
         # Take the device from .to(), .cuda() and the like, and never the type.
-        self._move_to(fn(self.visits.new_empty(0)).device)
+        self._move_to(fn(self._table.tensors.visits.new_empty(0)).device)
+        if shared_memory.is_share_memory(fn):
+            shared_memory.share(self._table)
         nn.Module._apply(self, fn, recurse)
         return self
 

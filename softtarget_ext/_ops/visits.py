@@ -52,6 +52,10 @@ def visit_checked(
     batch: Batch, table: TableTensors, rule: Rule, record: bool, outputs: Outputs | None
 ) -> None:
     refuse_recomputation()
+    if record and _compat.is_inferring_pipeline_shapes():  # the logits are made up
+        if outputs is None:
+            return
+        record = False
     backend = select_backend(rule.options.backend, batch.logits)
     with lock_of(table):
         if isinstance(table, DenseTensors):

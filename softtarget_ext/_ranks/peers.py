@@ -11,7 +11,7 @@ from .._backends import resolve_backend
 from .._operands import Batch, Rule, TableTensors
 from .._ops.visits import refuse_recomputation
 from .._options import SHARED_OPTIONS, Options
-from .._tables import Table
+from .._tables import Table, shared_memory
 from . import dense, sampled
 from .call import Call
 from .collectives import Collectives
@@ -90,6 +90,7 @@ class Peers:
         with self._call(table, device) as call:
             with call.raising_together():
                 refuse_recomputation()
+                shared_memory.make_private(table)
                 batch, tensors, rule = prepare()
                 if isinstance(batch, Batch):  # refuse before any row is written
                     resolve_backend(rule.options.backend, batch.logits)
@@ -106,6 +107,7 @@ class Peers:
     ) -> None:
         """Run ``observe_all``, then join the other ranks' calls until they have finished too."""
         with self._call(table, table.device) as call, call.raising_together():
+            shared_memory.make_private(table)
             observe_all()
             tensors, rule = operands()
             settings = _settings(table, rates, rule, observes=True)

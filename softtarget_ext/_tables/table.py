@@ -20,6 +20,7 @@ class Table(ABC):
     # The field of ``tensors`` that each saved tensor holds. The scalars are in ``state``.
     saved_fields: ClassVar[dict[str, str]]
     draws: int | None = None
+    shares_memory = False  # share_memory() was called
     tensors: StoredTensors
     device: torch.device
 

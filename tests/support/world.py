@@ -25,8 +25,11 @@ class World:
         self._folders = folders
         self._ranks = []
 
-    def run(self, test, fixtures):
-        """Run the scenario that ``test`` wraps on every rank, and fail if any rank does."""
+    def run(self, test, fixtures, dying=()):
+        """Run the scenario that ``test`` wraps on every rank, and fail if any rank does.
+
+        The ranks in ``dying`` must die in it, and the next scenario then starts a new job.
+        """
         if not self._ranks:
             self._start()
         for _, pipe in self._ranks:
@@ -38,11 +41,13 @@ class World:
                 self._fail(f"ranks {list(waiting.values())} hang")
             rank = waiting.pop(ready[0])
             try:
-                failure = ready[0].recv()
+                failure = ready[0].recv() or (rank in dying and "the process did not die")
             except EOFError:
-                failure = "the process died"
+                failure = rank not in dying and "the process died"
             if failure:
                 self._fail(f"rank {rank} of {self.size}: {failure}")
+        if dying:
+            self.stop()
 
     def stop(self):
         for process, _ in self._ranks:
@@ -61,6 +66,7 @@ class World:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, store, theirs))
             process.start()
+            theirs.close()  # or the pipe would stay open when the process dies
             self._ranks.append((process, ours))
 
 

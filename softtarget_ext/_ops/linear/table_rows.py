@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ... import _compat
 from ..._backends import select_backend
 from ..._checks import check_draws, check_in_memory, check_samples, check_updates
 from ..._operands import SampledTensors, Updates
@@ -30,6 +31,8 @@ def _fake_gather(
 def _commit(
     samples: Tensor, drawn: Tensor, visits: Tensor, labels: Tensor, *tensors: Tensor, backend: str
 ) -> None:
+    if _compat.is_inferring_pipeline_shapes():  # the input is made up
+        return
     table = SampledTensors(*tensors)
     is_in_table = (samples >= 0) & (samples < len(table.visits))
     updates = Updates(drawn, visits.where(is_in_table, 0), None if table.labels is None else labels)

@@ -1,0 +1,82 @@
+"""A distributed checkpoint never holds a mixture of the ranks' tables."""
+
+import copy
+import io
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+from tests.ranks.steps import at_sizes, kinds, trained_pair
+from tests.support.problem import assert_same_bits, draw, new_criterion
+from tests.support.tables import assert_identical
+from tests.support.world import on_every_rank
+
+pytestmark = at_sizes(2)
+unsharded = kinds("dense", "sampled")
+MIXTURE = "ranks 0 and 1 hold different SoftTarget tables under 'criterion."
+
+
+def private_criterion(rank, kind):
+    criterion = new_criterion(**kind, sync=False)
+    for number in range(4):
+        criterion(*draw(20, 10 * number + rank))
+    return criterion
+
+
+@unsharded
+@on_every_rank
+def test_tables_that_differ_are_refused_on_every_rank(rank, size, kind, tmp_path):
+    criterion = private_criterion(rank, kind)
+    with pytest.raises(dcp.CheckpointException, match=MIXTURE):
+        dcp.save({"criterion": criterion}, checkpoint_id=tmp_path)
+    state = get_model_state_dict(nn.ModuleDict({"criterion": criterion}))
+    with pytest.raises(dcp.CheckpointException, match=MIXTURE):
+        dcp.save(state, checkpoint_id=tmp_path)
+    assert not (tmp_path / ".metadata").exists()
+
+
+@unsharded
+@on_every_rank
+def test_an_asynchronous_save_compares_too(rank, size, kind, tmp_path):
+    shared, alone = trained_pair(rank, size, **kind)
+    dcp.async_save({"criterion": shared}, checkpoint_id=tmp_path / "good").result()
+    loaded = new_criterion(**kind)
+    dcp.load({"criterion": loaded}, checkpoint_id=tmp_path / "good")
+    assert_same_bits(loaded, alone)
+    if rank == 1:
+        shared.reset()
+    with pytest.raises(dcp.CheckpointException, match=MIXTURE):
+        dcp.async_save({"criterion": shared}, checkpoint_id=tmp_path / "bad").result()
+
+
+@unsharded
+@pytest.mark.parametrize("way", ["own-key", "own-folder", "equal-tables"])
+@on_every_rank
+def test_private_tables_that_cannot_mix_are_saved(rank, size, kind, way, tmp_path):
+    criterion = private_criterion(0 if way == "equal-tables" else rank, kind)
+    key, options = f"criterion_{rank}" if way == "own-key" else "criterion", {}
+    if way == "own-folder":
+        tmp_path, options = tmp_path / str(rank), {"process_group": dist.new_subgroups(1)[0]}
+    dcp.save({key: criterion}, checkpoint_id=tmp_path, **options)
+    assert b"softtarget_ext" not in (tmp_path / ".metadata").read_bytes()
+    loaded = new_criterion(**kind, sync=False)
+    dcp.load({key: loaded}, checkpoint_id=tmp_path, **options)
+    assert_same_bits(loaded, criterion)
+
+
+@unsharded
+@on_every_rank
+def test_other_savers_see_plain_tensors(rank, size, kind):
+    state, file = dict(private_criterion(rank, kind).state_dict()), io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    loaded = torch.load(file, weights_only=True)
+    assert {type(tensor) for tensor in loaded.values()} == {torch.Tensor}
+    assert_identical(loaded, state)
+    assert_identical(safetensors.torch.load(safetensors.torch.save(state)), state)
+    assert_identical(copy.deepcopy(state), state)

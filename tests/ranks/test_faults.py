@@ -1,0 +1,212 @@
+"""What goes wrong on one rank leaves the right table, or is an error on every rank."""
+
+import contextlib
+import copy
+import functools
+import os
+import signal
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from softtarget_ext import SoftTargetWarning
+from softtarget_ext._backends.cpu import CpuBackend
+from softtarget_ext._ranks import call
+from softtarget_ext._ranks.collectives import Collectives
+from tests.ranks.steps import (
+    KINDS,
+    at_sizes,
+    each_kind,
+    joined,
+    kinds,
+    pair,
+    refused,
+    step,
+    train,
+    trained_pair,
+)
+from tests.support.problem import assert_same_bits, draw, new_criterion
+from tests.support.world import on_every_rank
+
+
+def failing(owner, name, error, is_here, after=0):
+    """Makes a method raise ``error`` on the rank where ``is_here``, after some calls that work."""
+    if not is_here:
+        return contextlib.nullcontext()
+    method, calls = getattr(owner, name), iter(range(after))
+
+    def fail(*arguments, **keywords):
+        if next(calls, None) is None:
+            raise error
+        return method(*arguments, **keywords)
+
+    return mock.patch.object(owner, name, fail)
+
+
+@contextlib.contextmanager
+def interrupted_while_waiting(collective, is_here):
+    """This rank gets a real signal while it waits for the collective at that position."""
+    wait, number = Collectives._wait, iter(range(100))
+
+    def delayed(self, work):
+        if next(number) == collective and is_here:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            work = SimpleNamespace(wait=functools.partial(wait_for_signal, work))
+        wait(self, work)
+
+    def wait_for_signal(work):
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            time.sleep(0.01)
+        work.wait()
+
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    expectation = pytest.raises(KeyboardInterrupt) if is_here else contextlib.nullcontext()
+    with mock.patch.object(Collectives, "_wait", delayed), expectation:
+        yield
+    signal.signal(signal.SIGALRM, handler)
+
+
+@each_kind
+@pytest.mark.parametrize("collective", [0, 1])
+@on_every_rank
+def test_an_interrupt_during_a_wait_is_raised_when_the_call_is_over(rank, size, kind, collective):
+    shared, alone = trained_pair(rank, size, **kind)
+    batches = [draw(4, r) for r in range(size)]
+    with interrupted_while_waiting(collective, rank == 0):
+        shared(*batches[rank])
+    alone(*joined(batches))
+    assert_same_bits(shared, alone)
+    train(shared, alone, rank, size)
+
+
+@each_kind
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+@on_every_rank
+def test_a_write_that_is_cut_short_is_an_error_on_all_at_the_next_call(rank, size, kind, error):
+    shared, alone = trained_pair(rank, size, **kind, backend="cpu")
+    # A sampled table's first commit is to the batch's own copy of its rows.
+    name = "commit" if kind else "dense_pass"
+    with failing(CpuBackend, name, error, rank == 0, after=1), contextlib.suppress(error):
+        shared(*draw(40, rank))
+    for _ in range(2):
+        with refused(shared, RuntimeError, "ranks 0 and 1 .* SoftTarget table.* cut short"):
+            shared(*draw(4, rank))
+    shared.load_state_dict(alone.state_dict())
+    train(shared, alone, rank, size)
+
+
+@kinds("sampled")
+@on_every_rank
+def test_running_out_of_memory_in_the_pass_is_raised_on_all(rank, size, kind):
+    shared, alone = trained_pair(rank, size, **kind, backend="cpu")
+    with (
+        failing(CpuBackend, "sampled_pass", torch.OutOfMemoryError("no room"), rank == 1),
+        refused(shared, RuntimeError, "^no room" if rank == 1 else "rank 1: OutOfMemoryError"),
+    ):
+        shared(*draw(4, rank))
+    train(shared, alone, rank, size)
+
+
+@at_sizes(2)
+@each_kind
+@on_every_rank
+def test_a_rank_that_misses_a_collective_never_joins_another(rank, size, kind):
+    group = dist.new_group()
+    shared, _ = trained_pair(rank, size, **kind, process_group=group)
+    other = new_criterion(process_group=group)
+
+    def read_headers(_, headers):
+        if rank == 0:
+            raise torch.OutOfMemoryError("no room")
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+        return headers.tolist()
+
+    with (
+        mock.patch.object(Collectives, "to_list", read_headers),
+        refused(shared, RuntimeError, "no room" if rank == 0 else "(?i)timed out|closed"),
+    ):
+        shared(*draw(4, rank))
+    for criterion in (shared, other):
+        with refused(criterion, RuntimeError, "stopped in the middle of its exchange"):
+            criterion(*draw(4, rank))
+    dist.barrier()
+
+
+@on_every_rank
+def lose_the_last_rank(rank, size, folder):
+    criteria = [
+        trained_pair(rank, size, **kind, process_group=dist.new_group())[0]
+        for kind in KINDS.values()
+    ]
+    (folder / str(rank)).touch()  # a barrier could itself be cut short by the death
+    if rank == size - 1:
+        while len(list(folder.iterdir())) < size:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+    for shared in criteria:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), shared.process_group)
+        with refused(shared, RuntimeError, "(?i)closed|reset|broken pipe|timed out"):
+            shared(*draw(4, rank))
+
+
+def test_a_killed_rank_is_an_error_on_the_others(worlds, tmp_path):
+    worlds[3].run(lose_the_last_rank, {"folder": tmp_path}, dying={2})
+
+
+@each_kind
+@on_every_rank
+def test_ranks_that_call_different_criteria_are_told_so(rank, size, kind):
+    pairs = [trained_pair(rank, size, **kind) for _ in range(2)]  # even their tables are equal
+    crossed, _ = pairs[rank == 1]
+    with refused(crossed, RuntimeError, "ranks 0 and 1 called different SoftTarget criteria"):
+        crossed(*draw(4, rank))
+    for shared, alone in pairs:
+        train(shared, alone, rank, size)
+
+
+@each_kind
+@on_every_rank
+def test_different_new_criteria_warn_at_once_and_raise_when_they_meet_again(rank, size, kind):
+    criteria = [new_criterion(**kind) for _ in range(2)]
+    with pytest.warns(SoftTargetWarning, match="ranks 0 and 1 may have called different"):
+        criteria[rank == 1](*draw(4, rank))
+    with refused(criteria[0], RuntimeError, "ranks 0 and 1 .* SoftTarget table"):
+        criteria[0](*draw(4, rank))
+
+
+@on_every_rank
+def test_a_discarded_criterion_or_a_later_copy_on_one_rank_is_no_fault(rank, size):
+    if rank == 0:
+        cycle = [new_criterion()]
+        cycle.append(cycle)
+        del cycle
+    shared, alone = pair()
+    later = copy.deepcopy(shared) if rank == 1 else None
+    with mock.patch.object(call, "warn") as warn:
+        train(shared, alone, rank, size)
+        train(copy.deepcopy(shared) if later else shared, alone, rank, size)
+    warn.assert_not_called()
+
+
+@at_sizes(2)
+@kinds("dense", "sampled")
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@on_every_rank
+def test_no_checksum_follows_a_compiled_read(rank, size, kind, compiler):
+    torch.compiler.reset()
+    shared, alone = trained_pair(rank, size, **kind)
+    read = torch.compile(lambda *batch: shared(*batch, record=False), backend=compiler)
+    with mock.patch.object(call, "checksum", wraps=call.checksum) as checksum:
+        for number in range(2):
+            logits, labels, index = draw(9, rank)
+            read(logits.requires_grad_(), labels, index).backward()
+            step(shared, alone, [draw(9, 10 * number + r) for r in range(size)], rank)
+        checksum.assert_not_called()
+        shared.visits.add_(0)
+        shared(*draw(9, rank))
+        checksum.assert_called()
