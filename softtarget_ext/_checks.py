@@ -209,6 +209,19 @@ def check_samples(samples: Tensor, num_samples: int) -> None:
         )
 
 
+def check_old_rows(rows: Tensor, num_samples: int) -> None:
+    """The argument of ``reindex``. Waits for the device."""
+    if rows.dim() != 1 or not len(rows):
+        raise ValueError(
+            f"rows must have one entry for each sample of the new set, got {list(rows.shape)}"
+        )
+    for row in rows[(rows < -1) | (rows >= num_samples)][:1].tolist():
+        raise IndexError(
+            f"rows must hold old sample numbers below num_samples={num_samples}, "
+            f"or -1 for a new sample, got {row}"
+        )
+
+
 def check_draws(table: SampledTensors, samples: Tensor, classes: int, burn_in: int) -> None:
     """Raise what the CPU kernel raises if these samples' rows are damaged. Waits for the device."""
     drawn, visits = table.drawn[samples], table.visits[samples]

@@ -51,7 +51,10 @@ def find_label_issues(
     if not isinstance(criterion, SoftTargetLoss):
         raise TypeError(f"criterion must be a SoftTargetLoss, got {type(criterion).__name__}")
     labels = _checked_labels(labels, criterion)
-    is_ranked = (criterion.visits > criterion.burn_in) & (labels != criterion.ignore_index)
+    visits: Any = criterion.visits
+    if hasattr(visits, "full_tensor"):  # a sharded table's
+        visits = visits.full_tensor()
+    is_ranked = (visits > criterion.burn_in) & (labels != criterion.ignore_index)
     index = is_ranked.nonzero()[:, 0]
     labels = labels[index]
     score, suggested = labels.new_empty(len(index), dtype=torch.float32), torch.empty_like(labels)

@@ -47,7 +47,7 @@ class IdleMonitor:
         self._offline_rows += rows
         if self._offline_rows >= (table.burn_in + 1) * table.num_samples:
             self._watches_offline = False
-            if not (table.tensors.visits > table.burn_in).any():
+            if not table.may_have_averages():
                 warn(
                     f"the criterion has trained for {table.burn_in + 1} epoch(s) and no sample has "
                     "an average, so it is plain cross-entropy. With online=False, and for "

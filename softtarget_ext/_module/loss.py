@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _compat
-from .._checks import check_class_count, check_is_tensor, check_samples
+from .._checks import check_class_count, check_is_tensor, check_old_rows, check_samples
 from .._data.refresh import observe_loader
 from .._data.tracking import Loader, Tracker, track
 from .._operands import Batch, Rule, TableTensors
@@ -29,9 +29,9 @@ from .._ops.linear import fused_linear_loss, plain_linear_loss
 from .._ops.linear.inputs import Head, HeadBatch, to_head, to_labels, to_row_samples, whole_logits
 from .._ops.usual_call import usual_loss
 from .._options import make_options, with_option
-from .._ranks.peers import Peers
+from .._ranks.peers import SHARD_NEEDS_SYNC, Peers
 from .._tables import make_table
-from . import pickling
+from . import pickling, sharded
 from .idle_monitor import IdleMonitor
 from .label_monitor import LabelMonitor
 from .rates import Rates
@@ -75,6 +75,8 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         online: If ``False``, calls never record; only :meth:`observe` and :meth:`refresh` do.
         check_labels: Warn when a sample comes back with another label, which usually means that
             rows are recorded under the wrong sample.
+        shard: With ``draws``, keep a part of the table on each rank. Every call that reads the
+            table is then a collective, and its state is made of DTensors.
         backend: ``"auto"``, ``"cuda"``, ``"triton"``, ``"cpu"`` or ``"torch"``.
         device: Where the table starts. It follows the logits from there.
         sync: Under ``torch.distributed``, keep one table on all ranks. Recording calls,
@@ -114,6 +116,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         lagged: bool = False,
         online: bool = True,
         check_labels: bool = True,
+        shard: bool = False,
         backend: str = "auto",
         device: torch.device | str | int | None = None,
         sync: bool = True,
@@ -133,7 +136,9 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             sync=sync,
         )
         device = torch.get_default_device() if device is None else torch.device(device)
-        table = make_table(num_samples, num_classes, options.burn_in, draws, device)
+        if shard and not options.sync:
+            raise ValueError(SHARD_NEEDS_SYNC)
+        table = make_table(num_samples, num_classes, options.burn_in, draws, device, bool(shard))
         super().__init__(options, Rates(beta, gamma, table.device), table, weight)
         self._start_helpers(Peers(table))
         self.process_group = process_group
@@ -288,8 +293,9 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
 
         if input.is_meta:
             to_batch(input, None, index)
-        elif self._peers.share(self._options):
-            self._peers.record(self._table, self._rates.values, input.device, prepare, update_table)
+        elif self._peers.share(self._table, self._options, records=True):
+            rates = self._rates.values
+            self._peers.run(self._table, rates, input.device, prepare, update_table, records=True)
         else:
             update_table(*prepare())
 
@@ -308,12 +314,12 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             forward: ``forward(model, batch) -> logits``, for batches whose first item is not the
                 model's one input.
         """
-        if not self._peers.share(self._options):
+        if not self._peers.share(self._table, self._options, records=True):
             observe_loader(self.observe, model, loader, forward)
             return
         # A rank with no batch has no logits for its table to follow.
-        if self.visits.is_cpu and isinstance(model, nn.Module):
-            self._move_to(next(model.parameters(), self.visits).device)
+        if self._table.device.type == "cpu" and isinstance(model, nn.Module):
+            self._move_to(next(model.parameters(), self._rates.tensor).device)
         self._peers.refresh(
             self._table,
             self._rates.values,
@@ -340,6 +346,8 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             A new float32 ``[*index.shape, num_classes]`` on the table's device, with zeros for a
             sample that has no average.
         """
+        if self._peers.share(self._table, self._options, records=False):
+            return sharded.averages(self, self._peers, index)
         samples = to_samples(index, self._table.device)
         if samples.is_cpu and not torch.compiler.is_compiling():
             check_samples(samples, self.num_samples)
@@ -357,16 +365,23 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             float32 ``[*rows, num_classes]`` on the device of ``target``, with zeros for ignored
             rows. Class weights are not applied.
         """
-        rows, shape = targets.target_rows(target, self.num_classes)
-        self._tracker.note_call()
-        samples = self._tracker.claim(shape, record=False) if index is None else index
-        if self._table.device.type == "meta":
-            self._move_to(target.device)
-        blended = targets.blended_targets(
-            rows, shape, samples, self._table, self._rates.tensor[1], self._options
-        )
+
+        def prepare() -> tuple[Tensor, tuple[int, ...], Index]:
+            rows, shape = targets.target_rows(target, self.num_classes)
+            self._tracker.note_call()
+            return rows, shape, self._tracker.claim(shape, record=False) if index is None else index
+
+        if self._peers.share(self._table, self._options, records=False):
+            blended = sharded.targets(self, self._peers, target, prepare)
+        else:
+            operands = prepare()
+            if self._table.device.type == "meta":
+                self._move_to(target.device)
+            gamma = self._rates.tensor[1]
+            blended = targets.blended_targets(*operands, self._table, gamma, self._options)
         if not _compat.is_intercepted():
-            self._idle.note_offline(len(rows) * self._peers.count(self._options), self._table)
+            rows = blended.numel() // self.num_classes
+            self._idle.note_offline(rows * self._peers.count(self._options), self._table)
         return blended
 
     def reindex(self, rows: Index) -> None:
@@ -375,18 +390,17 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         Sample ``j`` becomes what sample ``rows[j]`` was, or a new sample where that is -1, and
         ``num_samples`` becomes ``len(rows)``. Call it on every rank.
         """
-        old = to_samples(rows, self._table.device, "rows")
-        if old.dim() != 1 or not len(old):
-            raise ValueError(
-                f"rows must have one entry for each sample of the new set, got {list(old.shape)}"
-            )
-        for row in old[(old < -1) | (old >= self.num_samples)][:1].tolist():
-            raise IndexError(
-                f"rows must hold old sample numbers below num_samples={self.num_samples}, "
-                f"or -1 for a new sample, got {row}"
-            )
-        self._label_monitor.read(self._table.tensors.label_changes)
-        self._table.reindex(old)
+
+        def checked_rows(device: torch.device) -> Tensor:
+            old = to_samples(rows, device, "rows")
+            check_old_rows(old, self.num_samples)
+            self._label_monitor.read(self._table.tensors.label_changes)
+            return old
+
+        if self._peers.share(self._table, self._options, records=False):
+            self._peers.reindex(self._table, checked_rows)
+        else:
+            self._table.reindex(checked_rows(self._table.device))
         self._tracker.forget_samples()
 
     def reset(self) -> None:
@@ -404,6 +418,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
 
     def extra_repr(self) -> str:
         settings = {name: getattr(self, name) for name in _SHOWN_SETTINGS}
+        settings["shard"] = self.shard or None
         return ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -454,7 +469,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         if needs_dispatcher(input) or not (self.training and torch.is_grad_enabled()):
             return None
         table, options = self._table, self._options
-        if not options.online or self._peers.share(options):
+        if not options.online or self._peers.share(table, options, records=True):
             return None
         self._tracker.note_call()
         samples = self._tracker.claim(row_shape(input), True) if index is None else index
@@ -486,10 +501,9 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         compute: Callable[[Any, Any, Rule], Tensor],
     ) -> Tensor:
         """``compute(*prepare())``, together with the other ranks if they share the table."""
-        if records and self._peers.share(self._options):
-            loss = self._peers.record(
-                self._table, self._rates.values, input.device, prepare, compute
-            )
+        if self._peers.share(self._table, self._options, records):
+            rates = self._rates.values
+            loss = self._peers.run(self._table, rates, input.device, prepare, compute, records)
         else:
             loss = compute(*prepare())
         if records and index is None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._options import Options, make_options
-from .._tables import Table, make_table, shared_memory
+from .._tables import ShardedTable, Table, make_table, shared_memory
 from .rates import Rates
 
 KEY = "_softtarget"
@@ -20,18 +20,24 @@ def to_plain(options: Options, rates: Rates, table: Table, lost_group: bool) -> 
         "tensors": shared_memory.tensors_to_pickle(table),
         "shares_memory": table.shares_memory,
         "lost_group": lost_group,
+        "shard": _shard_of(table),
     }
 
 
 def from_plain(plain: dict[str, Any]) -> tuple[Options, Rates, Table]:
     options, tensors = make_options(**plain["options"]), plain["tensors"]
     # On the meta device, so that a large table is never held twice.
-    table = make_table(
-        1, plain["num_classes"], options.burn_in, plain["draws"], torch.device("meta")
-    )
+    shard, meta = plain.get("shard"), torch.device("meta")
+    table = make_table(1, plain["num_classes"], options.burn_in, plain["draws"], meta, bool(shard))
+    vars(table).update(shard or {})
     table.restore(tensors)
     table.shares_memory = plain.get("shares_memory", False) and table.tensors.visits.is_shared()
     return options, Rates(**plain["rates"], device=table.device), table
+
+
+def _shard_of(table: Table) -> dict[str, Any] | None:
+    names = ("num_samples", "layout", "last_change")
+    return {name: vars(table)[name] for name in names} if isinstance(table, ShardedTable) else None
 
 
 def migrate_format_1(state: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from .._checks import check_class_count, check_weight
 from .._operands import Rule, TableTensors
 from .._ops.inputs import to_weight
 from .._options import Options, with_option
-from .._tables import Table, shared_memory
+from .._tables import ShardedTable, Table, shared_memory
 from .rates import Rates, moved
 
 _OTHER_KIND = {
@@ -41,7 +41,8 @@ def _rate(name: str) -> Any:
 
 def _table_tensor(field: str) -> Any:
     def get(module: "TableModule") -> Any:
-        return getattr(module._table.tensors, field)
+        getattr(module._table.tensors, field)  # raises for the other kind of table
+        return module._table.public_tensor(field)
 
     def assign(module: "TableModule", tensor: Tensor) -> None:
         getattr(module, field)  # raises for the other kind of table
@@ -74,7 +75,7 @@ class TableModule(nn.Module):
 
     @property
     def num_samples(self) -> int:
-        """The table's number of rows."""
+        """The table's number of rows; if it is sharded, over all ranks."""
         return self._table.num_samples
 
     @property
@@ -86,6 +87,11 @@ class TableModule(nn.Module):
     def draws(self) -> int | None:
         """How many draws a sampled table keeps of each average; None for a dense table."""
         return self._table.draws
+
+    @property
+    def shard(self) -> bool:
+        """Whether each rank keeps a part of the table. Read-only."""
+        return isinstance(self._table, ShardedTable)
 
     @property
     def burn_in(self) -> int:

@@ -34,6 +34,17 @@ def target_rows(target: Tensor, classes: int) -> tuple[Tensor, tuple[int, ...]]:
     return classes_last(target.detach().float()), row_shape(target)
 
 
+def samples_for(index: Index, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """``index`` as int64 ``[rows]``, for a target whose rows have this shape."""
+    samples = to_samples(index, device)
+    if samples.shape != shape:
+        raise ValueError(
+            f"index must have one entry for each row of target, that is shape {list(shape)}, "
+            f"got {list(samples.shape)}"
+        )
+    return samples.reshape(-1)
+
+
 def blended_targets(
     rows: Tensor,
     shape: tuple[int, ...],
@@ -43,14 +54,8 @@ def blended_targets(
     options: Options,
 ) -> Tensor:
     """``[*shape, classes]``, on the device of ``rows``, which come from :func:`target_rows`."""
-    samples = to_samples(index, table.device)
-    if samples.shape != shape:
-        raise ValueError(
-            f"index must have one entry for each row of target, that is shape {list(shape)}, "
-            f"got {list(samples.shape)}"
-        )
+    samples = samples_for(index, shape, table.device)
     target, has_labels = rows.to(table.device), not rows.is_floating_point()
-    samples = samples.reshape(-1)
     counted = torch.ones_like(samples, dtype=torch.bool)
     if has_labels:
         counted = target != options.ignore_index

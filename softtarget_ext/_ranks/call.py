@@ -8,19 +8,21 @@ import contextlib
 import gc
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._ops.inputs import to_int64
-from .._tables import Table
+from .._tables import Table, shared_memory
 from .._warnings import warn
 from . import errors
 from .checksum import checksum
 from .collectives import Collectives
 from .history import History
 from .ranges import Ranges
+
+_Call = TypeVar("_Call", bound="Call")
 
 
 class Header(NamedTuple):
@@ -47,7 +49,7 @@ class Call:
         self._number = 0
         self._warning: str | None = None
 
-    def __enter__(self) -> "Call":
+    def __enter__(self: _Call) -> _Call:
         return self
 
     def __exit__(self, error_type: Any, *_: Any) -> None:
@@ -66,6 +68,10 @@ class Call:
                 self._exchange_headers(Header(has_failed=True), None)
                 self._share_failure(error)
             raise
+
+    def prepare_table(self) -> None:
+        """Every rank writes its own table, so it must not share that memory with another."""
+        shared_memory.make_private(self.table)
 
     def agree(self, own: Header, ranges: Ranges | None) -> list[Header]:
         """Every rank's header, once it is known that all ranks can go ahead.

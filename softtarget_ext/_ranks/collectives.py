@@ -60,6 +60,12 @@ class Collectives:
         self._wait(gather(gathered, own, self._group, async_op=True))
         return gathered.view(self.size, -1)
 
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send so many rows to each rank, and return those that arrive, in rank order."""
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        self._wait(dist.all_to_all_single(arrived, rows, received, sent, self._group, True))
+        return arrived
+
     def all_gather_objects(self, own: Any) -> dict[int, Any]:
         """Each rank's object, under its number in the whole job."""
         objects = [None] * self.size

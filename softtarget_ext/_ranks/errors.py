@@ -9,13 +9,14 @@ _ONE_ORDER = (
     "Every rank must call its criteria in the same order, with zero rows where it has none for "
     "one. For a table on each rank, pass sync=False"
 )
+_ALL_OR_NONE = (
+    "load a checkpoint, call reset() and edit the table on every rank or on none. A call that an "
+    "error cut short on one rank has the same effect, and needs a checkpoint loaded on every rank"
+)
 _DIFFERENCES = {
     "last call": "ranks {first} and {other} called different SoftTarget criteria. " + _ONE_ORDER,
-    "table": (
-        "ranks {first} and {other} hold different SoftTarget tables: load a checkpoint, call "
-        "reset() and edit the table on every rank or on none. A call that an error cut short on "
-        "one rank has the same effect, and needs a checkpoint loaded on every rank"
-    ),
+    "table": "ranks {first} and {other} hold different SoftTarget tables: " + _ALL_OR_NONE,
+    "shards": "ranks {first} and {other} hold parts of two SoftTarget tables: " + _ALL_OR_NONE,
 }
 _OTHER_SETTING = (
     "ranks that share a SoftTarget table must agree on {name}, but rank {first} has {ours!r} and "

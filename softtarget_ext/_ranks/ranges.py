@@ -3,14 +3,25 @@
 A GPU kernel would stop its own process with an assertion, and leave the other ranks waiting.
 """
 
+from typing import NamedTuple
+
 import torch
+from torch import Tensor
 
 from .._checks import check_labels, check_samples
 from .._operands import Batch
 from .._ops.linear.inputs import HeadBatch
 from .._tables import Table
 
-Rows = Batch | HeadBatch
+
+class Lookup(NamedTuple):
+    """The rows of a call that has no logits."""
+
+    target: Tensor | None
+    samples: Tensor
+
+
+Rows = Batch | HeadBatch | Lookup
 
 
 class Ranges:

@@ -27,6 +27,11 @@ class SampledTable(Table):
     def width(self) -> int:
         return self.draws
 
+    @property
+    def first_sample(self) -> int:
+        """The sample that the first row of ``tensors`` belongs to."""
+        return 0
+
     def keys_to_load(self, present: set[str]) -> list[str]:
         if "ema" in present:
             return [*DenseTable.saved_fields, *self._dense_scalars()]
@@ -45,7 +50,7 @@ class SampledTable(Table):
     def _drawn_from(self, ema: Tensor, visits: Tensor) -> dict[str, Tensor]:
         """A dense table's state as this table's."""
         visits = visits.to(ema.device, torch.int32, copy=True)
-        drawn = visits.new_zeros(self.num_samples, self.draws)
+        drawn = visits.new_zeros(len(visits), self.draws)
         for chunk in () if ema.is_meta else self.chunks():
             averages, counts = ema[chunk].detach().float(), visits[chunk]
             has_mass = (averages > 0).any(1)
@@ -53,7 +58,8 @@ class SampledTable(Table):
             counts.copy_(counts.where(has_mass, counts.clamp(max=self.burn_in)))
             rows = (counts > self.burn_in).nonzero()[:, 0]
             samples = rows + chunk.start
-            drawn[samples] = draw_systematically(averages[rows], samples, counts[rows], self.draws)
+            seeds = samples + self.first_sample
+            drawn[samples] = draw_systematically(averages[rows], seeds, counts[rows], self.draws)
         return {"drawn": drawn, "visits": visits, "_labels": torch.full_like(visits, NO_LABEL)}
 
     def _scalars(self) -> dict[str, int]:

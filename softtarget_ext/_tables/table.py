@@ -59,6 +59,15 @@ class Table(ABC):
         rows = self.tensors[0].index_select(0, samples).masked_fill_(has_none, 0)
         return self._expand(rows).masked_fill_(has_none, 0)
 
+    def may_have_averages(self) -> bool:
+        """False only if no sample has one. Waits for the device."""
+        return bool((self.tensors.visits > self.burn_in).any())
+
+    def public_tensor(self, field: str) -> Tensor:
+        """A field of ``tensors``, as the criterion's attribute and its state hold it."""
+        tensor: Tensor = getattr(self.tensors, field)
+        return tensor
+
     def chunks(self) -> Iterator[slice]:
         """Ranges of samples whose dense averages are small."""
         size = max(1, CHUNK_ELEMENTS // self.num_classes)
@@ -113,7 +122,7 @@ class Table(ABC):
 
     def state(self) -> dict[str, Tensor]:
         """What ``state_dict`` holds."""
-        tensors = {key: getattr(self.tensors, field) for key, field in self.saved_fields.items()}
+        tensors = {key: self.public_tensor(field) for key, field in self.saved_fields.items()}
         scalars = {key: torch.tensor(value, device="cpu") for key, value in self._scalars().items()}
         return tensors | scalars
 
@@ -148,7 +157,16 @@ class Table(ABC):
         for key in keys:
             if saved[key].is_meta and not all(t.is_meta for t in (self.tensors[0], saved[keys[0]])):
                 raise ValueError(f"{key} is on the meta device, and so holds no values")
-            check_saved_tensor(key, saved[key], self.num_classes)
+            check_saved_tensor(key, self._own_rows(key, saved[key]), self.num_classes)
+
+    def _own_rows(self, key: str, saved: Tensor) -> Tensor:
+        """The part of a saved tensor that this process holds."""
+        if hasattr(saved, "placements"):
+            raise ValueError(
+                f"{key} is a DTensor from a sharded table: build the criterion with shard=True, "
+                "or save and load it with torch.distributed.checkpoint"
+            )
+        return saved
 
     def _named_tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self.tensors, name) for name in self.tensors._fields}

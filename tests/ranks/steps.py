@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.problem import assert_same_bits, draw, new_criterion, table_of
 from tests.support.tables import DRAWS, assert_identical
 
-KINDS = {"dense": {}, "sampled": {"draws": DRAWS}}
+KINDS = {"dense": {}, "sampled": {"draws": DRAWS}, "sharded": {"draws": DRAWS, "shard": True}}
+_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def kinds(*names):
@@ -28,7 +29,7 @@ def at_sizes(*sizes):
 
 def pair(**options):
     """A criterion shared by the ranks, and the one process that it must equal."""
-    return new_criterion(**options), new_criterion(**{**options, "sync": False})
+    return new_criterion(**options), new_criterion(**{**options, "sync": False, "shard": False})
 
 
 def joined(batches):
@@ -78,8 +79,12 @@ class Traffic(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.collectives = []
+        self.waits = []  # the operators that would wait for a GPU
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d":
             self.collectives.append((func.__name__, getattr(args[1], "nbytes", None)))
+        is_masked = func is torch.ops.aten.index.Tensor and args[1][0].dtype is torch.bool
+        if is_masked or (func is not torch.ops.aten.index.Tensor and _WAITING & set(func.tags)):
+            self.waits.append(func)
         return func(*args, **(kwargs or {}))

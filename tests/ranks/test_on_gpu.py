@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from softtarget_ext._ranks.peers import Peers
-from tests.ranks.steps import pair, refused, step
+from tests.ranks.steps import each_kind, pair, refused, step
 from tests.support.problem import assert_same_bits, draw
 from tests.support.world import LOOPBACK, on_every_rank
 
@@ -27,16 +27,18 @@ def check_on_gpu(rank, size, **options):
 
 @pytest.mark.parametrize("world", [2], indirect=True)
 @pytest.mark.parametrize("name", ["cuda", "triton"])
+@each_kind
 @on_every_rank
-def test_two_ranks_on_one_gpu_over_gloo(rank, size, name):
-    check_on_gpu(rank, size, backend=name)
+def test_two_ranks_on_one_gpu_over_gloo(rank, size, name, kind):
+    check_on_gpu(rank, size, **kind, backend=name)
 
 
 @pytest.mark.parametrize("world", [1], indirect=True)
+@each_kind
 @on_every_rank
-def test_every_collective_runs_on_nccl(rank, size):
+def test_every_collective_runs_on_nccl(rank, size, kind):
     with (
         mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME=LOOPBACK),
         mock.patch.object(Peers, "exist", return_value=True),  # NCCL takes one rank for each GPU
     ):
-        check_on_gpu(rank, size, process_group=dist.new_group(backend="nccl"))
+        check_on_gpu(rank, size, **kind, process_group=dist.new_group(backend="nccl"))

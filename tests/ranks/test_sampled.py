@@ -1,15 +1,18 @@
 """With a sampled table, a call acts as one process would on the ranks' batches joined."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss, SoftTargetWarning
+from softtarget_ext._module.label_monitor import LabelMonitor
 from tests.ranks.steps import (
     Traffic,
     at_sizes,
+    each_kind,
     joined,
     pair,
     refused,
@@ -26,6 +29,7 @@ from tests.support.problem import (
     draw,
     new_dataset,
     new_model,
+    whole_table_of,
 )
 from tests.support.tables import DRAWS, assert_identical
 from tests.support.world import on_every_rank
@@ -119,7 +123,7 @@ def test_a_sample_on_several_ranks_takes_the_lowest_ranks_sound_row(rank, size, 
         logits[1, 0], labels[2] = torch.nan, -100
     shared(logits, labels, [4, 11, 22])
     assert_identical(shared.averages([4, 11, 22]), torch.eye(CLASSES)[[0, 1, 1]])
-    assert shared.visits.sum().item() == 3
+    assert whole_table_of(shared)[1].sum() == 3
 
 
 @at_sizes(2, 3, 4)
@@ -167,13 +171,13 @@ def test_observe_and_refresh(rank, size, kind):
 @on_every_rank
 def test_a_label_that_changes_between_ranks_is_reported(rank, size, kind):
     shared, _ = pair(**kind)
-    shared(torch.zeros(1, CLASSES), torch.tensor([rank]), [rank])
+    logits, labels, last = torch.zeros(1, CLASSES), torch.tensor([rank]), SAMPLES - 1
+    shared(logits, labels, [last - rank])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", SoftTargetWarning)
-        shared(
-            torch.zeros(1, CLASSES), torch.tensor([rank]), [0 if rank == 1 else SAMPLES - 1 - rank]
-        )
-    expected = ["sample 0 had label 0 and now has label 1"]
+        shared(logits, labels, [last if rank == 1 else rank])
+    is_told = not shared.shard or rank == size - 1  # the sample's owner
+    expected = [f"sample {last} had label 0 and now has label 1"] * is_told
     assert [str(each.message).split(",")[0] for each in caught] == expected
 
 
@@ -249,3 +253,17 @@ def test_a_call_under_a_dispatch_mode_draws_the_same(rank, size, kind):
             shared(*batches[rank])
         alone(*joined(batches))
     assert_same_bits(shared, alone)
+
+
+@at_sizes(2)
+@each_kind
+@on_every_rank
+def test_a_call_waits_for_the_device_once(rank, size, kind):
+    shared, _ = trained_pair(rank, size, **kind)
+    batch, tolist = draw(9, rank), mock.Mock(wraps=torch.Tensor.tolist)
+    with Traffic() as traffic, mock.patch.object(torch.Tensor, "tolist", lambda t: tolist(t)):
+        with mock.patch.object(LabelMonitor, "poll"):  # which reads only a table on the CPU
+            shared(*batch)
+        assert (traffic.waits, tolist.call_count) == ([], 1)
+        batch[1][batch[1] > 0].sum().item()
+    assert len(traffic.waits) == 2, "the waits of a mask and of item() must be seen"

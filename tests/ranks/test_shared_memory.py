@@ -28,7 +28,7 @@ def test_ranks_started_with_one_criterion_count_each_visit_once(world, kind, is_
     if is_shared:
         criterion.share_memory()
     train_what_was_sent(world, criterion=criterion, options=kind)
-    assert not criterion.visits.any()
+    assert not criterion._table.tensors.visits.any()
 
 
 @on_every_rank

@@ -136,6 +136,37 @@ def test_fsdp_from_the_meta_device_in_bfloat16(rank, size):
     assert_same_on_all_ranks(classifier.criterion)
 
 
+@pytest.mark.parametrize("world", [2], indirect=True)
+@pytest.mark.parametrize("wrapper", ["ddp", "compiled-ddp", "fsdp", "fsdp-from-meta"])
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["sampled", "sharded"])
+@on_every_rank
+def test_a_sampled_table_inside_a_wrapper(rank, size, wrapper, is_sharded, tmp_path):
+    def build():
+        with torch.device("meta" if wrapper == "fsdp-from-meta" else "cpu"):
+            classifier = Classifier(draws=4, shard=is_sharded)
+        if wrapper == "fsdp-from-meta":
+            shard(classifier).to_empty(device="cpu")
+            options = StateDictOptions(full_state_dict=True)
+            set_model_state_dict(classifier, Classifier(draws=4).state_dict(), options=options)
+            return classifier, classifier
+        if wrapper == "fsdp":
+            return classifier, shard(classifier)
+        ddp = DistributedDataParallel(classifier)
+        return classifier, ddp if wrapper == "ddp" else torch.compile(ddp, backend="aot_eager")
+
+    torch.compiler.reset()
+    classifier, wrapped = build()
+    train(wrapped, classifier.parameters(), rank, size, range(4))
+    dcp.save(get_model_state_dict(wrapped), checkpoint_id=tmp_path)
+    classifier, wrapped = build()
+    set_model_state_dict(classifier, loaded(get_model_state_dict(classifier), tmp_path))
+    train(wrapped, classifier.parameters(), rank, size, range(4, 8))
+
+    alone = Classifier(draws=4, sync=False)
+    train(alone, alone.parameters())
+    assert_same_bits(classifier.criterion, alone.criterion)
+
+
 @on_every_rank
 def test_a_full_state_must_reach_every_rank(rank, size):
     alone, classifier = trained_alone(), shard(Classifier())

@@ -53,9 +53,19 @@ def table_of(criterion):
     return tuple(getattr(tensor, "to_local", tensor.detach)().clone() for tensor in tensors)
 
 
+def whole_table_of(criterion):
+    """For a sharded table, a collective."""
+    if not criterion.shard:
+        return table_of(criterion)
+    state = criterion.state_dict()
+    tensors = [state[key] for key in ("drawn", "visits", "_labels")]
+    return tuple(getattr(tensor, "full_tensor", tensor.clone)() for tensor in tensors)
+
+
 def assert_same_bits(criterion, expected):
-    assert table_of(expected)[0].any(), "a table with no averages shows nothing"
-    torch.testing.assert_close(table_of(criterion), table_of(expected), rtol=0, atol=0)
+    actual, expected = whole_table_of(criterion), whole_table_of(expected)
+    assert expected[0].any(), "a table with no averages shows nothing"
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def assert_close_tables(criterion, expected):
