@@ -7,6 +7,7 @@ import argparse
 import os
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,40 +15,78 @@ import torch.distributed as dist
 from softtarget_ext import SoftTargetLoss
 
 SAMPLES = 50_000
-SHAPES = ((128, 10), (128, 100), (128, 1000), (1024, 1000))  # rows on each rank, classes
-ROUNDS, STEPS = 15, 20
 
 
-def microseconds_per_step(criterion: SoftTargetLoss, rows: int) -> float:
-    device, classes = criterion.ema.device, criterion.num_classes
-    logits = torch.randn(rows, classes, dtype=torch.bfloat16, device=device, requires_grad=True)
-    labels = torch.randint(classes, (rows,), device=device)
-    indices = torch.randint(SAMPLES, (STEPS, rows), device=device).unbind()
+class Case(NamedTuple):
+    rows: int  # on each rank
+    classes: int
+    draws: int | None = None
+    shard: bool = False
+
+    @property
+    def table(self) -> str:
+        return "Dense" if self.draws is None else f"{self.draws} draws" + ", sharded" * self.shard
+
+
+CASES = (
+    Case(128, 10),
+    Case(128, 100),
+    Case(128, 1000),
+    Case(1024, 1000),
+    Case(1024, 1000, draws=16),
+    Case(1024, 32_768, draws=16),
+    Case(1024, 32_768, draws=16, shard=True),
+)
+
+
+def microseconds_per_step(criterion: SoftTargetLoss, logits: torch.Tensor, steps: int) -> float:
+    indices = torch.randint(SAMPLES, (steps, len(logits)), device=logits.device)
+    batches = list(zip(indices % criterion.num_classes, indices, strict=True))
     dist.barrier()
     start = time.perf_counter()
-    for index in indices:
+    for labels, index in batches:
         torch.autograd.grad(criterion(logits, labels, index), logits)
-    torch.get_device_module(device).synchronize()
-    return 1e6 * (time.perf_counter() - start) / STEPS
+    torch.get_device_module(logits.device).synchronize()
+    return 1e6 * (time.perf_counter() - start) / steps
 
 
-def compare(rows: int, classes: int, device: torch.device) -> tuple[float, float]:
+def filled_criteria(case: Case, device: torch.device) -> list[SoftTargetLoss]:
+    """Without and with sharing. Every visit reads and writes its sample's row."""
+    alone, shared = (
+        SoftTargetLoss(
+            SAMPLES, case.classes, draws=case.draws, burn_in=0, update_every=1, device=device, **how
+        )
+        for how in ({"sync": False}, {"shard": case.shard})
+    )
+    alone.visits.fill_(1)
+    if case.draws is None:
+        alone.ema.fill_(1 / case.classes)
+    else:
+        same_on_all_ranks = torch.Generator(device).manual_seed(0)
+        alone.drawn.random_(case.classes, generator=same_on_all_ranks)
+    shared.load_state_dict(alone.state_dict())
+    return [alone, shared]
+
+
+def compare(case: Case, device: torch.device, rounds: int, steps: int) -> tuple[float, float]:
     """Median times without and with sharing, taken in turns so that drift hits both."""
-    criteria = [
-        SoftTargetLoss(SAMPLES, classes, burn_in=0, update_every=1, device=device, sync=sync)
-        for sync in (False, True)
-    ]
-    for criterion in criteria:  # from here on, every visit reads and writes its row
-        criterion.observe(torch.zeros_like(criterion.ema), torch.arange(SAMPLES))
-    rounds = [[microseconds_per_step(each, rows) for each in criteria] for _ in range(ROUNDS)]
-    alone, shared = map(statistics.median, zip(*rounds, strict=True))
+    criteria = filled_criteria(case, device)
+    logits = torch.randn(case.rows, case.classes, dtype=torch.bfloat16, device=device)
+    logits.requires_grad_()
+    for criterion in criteria:  # the first shared call compares the ranks' tables
+        microseconds_per_step(criterion, logits, 1)
+    times = [[microseconds_per_step(c, logits, steps) for c in criteria] for _ in range(rounds)]
+    alone, shared = map(statistics.median, zip(*times, strict=True))
     return alone, shared
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    device = torch.device(parser.parse_args().device)
+    parser.add_argument("--rounds", type=int, default=15, help="the median is taken over these")
+    parser.add_argument("--steps", type=int, default=20, help="in each round")
+    arguments = parser.parse_args()
+    device = torch.device(arguments.device)
     if device.type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -56,12 +95,15 @@ def main() -> None:
     lines = [
         f"{dist.get_world_size()} ranks over {dist.get_backend()}, bfloat16 logits, "
         f"{torch.get_num_threads()} thread(s) each, torch {torch.__version__}\n",
-        "| Rows on each rank × classes | `sync=False`, µs | `sync=True`, µs | Added, µs |",
-        "|---|---|---|---|",
+        "| Table | Rows a rank × classes | `sync=False`, µs | Shared, µs | Added, µs | Added |",
+        "|---|---|---:|---:|---:|---:|",
     ]
-    for rows, classes in SHAPES:
-        alone, shared = compare(rows, classes, device)
-        lines.append(f"| {rows} × {classes} | {alone:.0f} | {shared:.0f} | {shared - alone:.0f} |")
+    for case in CASES:
+        alone, shared = compare(case, device, arguments.rounds, arguments.steps)
+        lines.append(
+            f"| {case.table} | {case.rows} × {case.classes} | {alone:.0f} | {shared:.0f} "
+            f"| {shared - alone:.0f} | {shared / alone - 1:.0%} |"
+        )
     if dist.get_rank() == 0:
         print(*lines, sep="\n")
     dist.destroy_process_group()
