@@ -96,8 +96,9 @@ def test_ddp():
     assert_learned(torchrun(2, EXAMPLES / "train_ddp.py"))
 
 
-def test_fsdp_resumes_at_another_world_size(tmp_path):
-    script, folder = EXAMPLES / "train_fsdp.py", tmp_path / "checkpoint"
+@pytest.mark.parametrize("name", ["fsdp", "sharded"])
+def test_resuming_at_another_world_size(tmp_path, name):
+    script, folder = EXAMPLES / f"train_{name}.py", tmp_path / "checkpoint"
     assert_learned(torchrun(2, script, folder))
     assert_learned(torchrun(1, script, folder), visits=2 * EPOCHS)
 
