@@ -1,7 +1,5 @@
 """The module that takes the place of ``nn.CrossEntropyLoss``."""
 
-import copy
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,46 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _compat
-from .._checks import check_class_count, check_is_tensor, check_old_rows, check_samples
-from .._data.refresh import observe_loader
-from .._data.tracking import Loader, Tracker, track
-from .._operands import Batch, Rule, TableTensors
-from .._ops import targets
-from .._ops.cross_entropy import (
-    fused_loss,
-    only_for_evaluation,
-    plain_cross_entropy,
-    result_dtype,
-    shaped_as_rows,
-    update_table,
-)
-from .._ops.inputs import Index, row_shape, to_batch, to_samples
-from .._ops.library import needs_dispatcher
-from .._ops.linear import fused_linear_loss, plain_linear_loss
-from .._ops.linear.inputs import Head, HeadBatch, to_head, to_labels, to_row_samples, whole_logits
-from .._ops.usual_call import usual_loss
+from .._data.tracking import Loader, track
+from .._ops.inputs import Index
+from .._ops.linear.inputs import Head, to_head
 from .._options import make_options, with_option
-from .._ranks.peers import SHARD_NEEDS_SYNC, Peers
+from .._ranks.peers import SHARD_NEEDS_SYNC
 from .._tables import make_table
-from . import pickling, sharded
-from .idle_monitor import IdleMonitor
-from .label_monitor import LabelMonitor
+from . import calls, lookups
+from .pickling import PickledModule
 from .rates import Rates
 from .saving import SavedModule
 
-_SHOWN_SETTINGS = (
-    "num_samples",
-    "num_classes",
-    "draws",
-    "beta",
-    "gamma",
-    "burn_in",
-    "update_every",
-)
 
-
-class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
+class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
     """Cross-entropy against a blend of each sample's label and its averaged past predictions.
 
     The loss must know which sample each row is. Either let it watch the loader::
@@ -140,7 +111,6 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             raise ValueError(SHARD_NEEDS_SYNC)
         table = make_table(num_samples, num_classes, options.burn_in, draws, device, bool(shard))
         super().__init__(options, Rates(beta, gamma, table.device), table, weight)
-        self._start_helpers(Peers(table))
         self.process_group = process_group
 
     @classmethod
@@ -202,25 +172,9 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             record: ``False`` uses the table and leaves it unchanged, as a second pass over a
                 batch should.
         """
-        if record is True and (usual := self._usual_loss(input, target, index)) is not None:
+        if record is True and (usual := calls.usual_call(self, input, target, index)) is not None:
             return usual
-        check_is_tensor("input", input)
-        self._tracker.note_call()
-        if not (self.training and torch.is_grad_enabled()) or input.is_meta:
-            loss = plain_cross_entropy(input, target, self.weight, self._options)
-            return self._after_evaluation(loss, input.numel() // self.num_classes, index)
-        records = bool(record) and self._options.online
-
-        def prepare() -> tuple[Batch, TableTensors, Rule]:
-            check_is_tensor("target", target)
-            samples = self._tracker.claim(row_shape(input), records) if index is None else index
-            return self._prepare(input, target, samples, records)
-
-        def compute(batch: Batch, table: TableTensors, rule: Rule) -> Tensor:
-            return fused_loss(batch, table, rule, records, result_dtype(input, target))
-
-        rows = input.numel() // self.num_classes
-        return shaped_as_rows(self._train(input, rows, index, records, prepare, compute), input)
+        return calls.logits_loss(self, input, target, index, bool(record))
 
     def linear(
         self,
@@ -245,40 +199,11 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             target, index: Integer labels and sample numbers, each ``[...]``.
             record: As for a call of the loss.
         """
-        check_is_tensor("input", input)
-        self._tracker.note_call()
-        shape, options = input.shape[:-1], self._options
-        rows = math.prod(shape)
 
-        def head_and_labels() -> tuple[Head, Tensor]:
-            head = to_head(input, linear_weight, linear_bias, logit_scale, softcap)
-            check_class_count(linear_weight.shape[0], self.num_classes)
-            return head, to_labels(target, input)
+        def make_head() -> Head:
+            return to_head(input, linear_weight, linear_bias, logit_scale, softcap)
 
-        if not (self.training and torch.is_grad_enabled()) or input.is_meta:
-            loss = plain_linear_loss(*head_and_labels(), self.weight, options)
-            loss = self._after_evaluation(loss, rows, index)
-            return loss.view(shape) if options.reduction == "none" else loss
-        records = bool(record) and options.online
-
-        def prepare() -> tuple[Any, TableTensors, Rule]:
-            head, labels = head_and_labels()
-            given = self._tracker.claim(tuple(shape), records) if index is None else index
-            samples = to_row_samples(given, input)
-            if self.draws is None:
-                logits = whole_logits(head, labels, options.ignore_index)
-                return self._prepare(logits, labels, samples, records)
-            return HeadBatch(head, labels, samples), *self._operands_for(
-                input, self.num_classes, records
-            )
-
-        def compute(batch: Any, table: Any, rule: Rule) -> Tensor:
-            if self.draws is None:
-                return fused_loss(batch, table, rule, records, result_dtype(batch.logits, target))
-            return fused_linear_loss(batch, table, rule, records)
-
-        loss = self._train(input, rows, index, records, prepare, compute)
-        return loss.view(shape) if options.reduction == "none" else loss
+        return calls.head_loss(self, input, make_head, target, index, bool(record))
 
     def observe(self, input: Tensor, index: Index) -> None:
         """Fold the predictions for these samples into their averages, in any mode, with no loss.
@@ -286,18 +211,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         The schedule does not apply: a sample with no average yet takes the prediction as its
         average and leaves burn-in.
         """
-        check_is_tensor("input", input)
-
-        def prepare() -> tuple[Batch, TableTensors, Rule]:
-            return self._prepare(input, None, index, record=True)
-
-        if input.is_meta:
-            to_batch(input, None, index)
-        elif self._peers.share(self._table, self._options, records=True):
-            rates = self._rates.values
-            self._peers.run(self._table, rates, input.device, prepare, update_table, records=True)
-        else:
-            update_table(*prepare())
+        calls.observe(self, input, index)
 
     def refresh(
         self,
@@ -314,18 +228,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             forward: ``forward(model, batch) -> logits``, for batches whose first item is not the
                 model's one input.
         """
-        if not self._peers.share(self._table, self._options, records=True):
-            observe_loader(self.observe, model, loader, forward)
-            return
-        # A rank with no batch has no logits for its table to follow.
-        if self._table.device.type == "cpu" and isinstance(model, nn.Module):
-            self._move_to(next(model.parameters(), self._rates.tensor).device)
-        self._peers.refresh(
-            self._table,
-            self._rates.values,
-            lambda: observe_loader(self.observe, model, loader, forward),
-            lambda: self._operands_for(self._rates.tensor, self.num_classes, record=True),
-        )
+        calls.refresh(self, self.observe, model, loader, forward)
 
     def track(self, loader: Loader, *, lookahead: int = 0) -> Loader:
         """A copy of ``loader`` with the same batches, which tells this loss the samples in each.
@@ -346,12 +249,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             A new float32 ``[*index.shape, num_classes]`` on the table's device, with zeros for a
             sample that has no average.
         """
-        if self._peers.share(self._table, self._options, records=False):
-            return sharded.averages(self, self._peers, index)
-        samples = to_samples(index, self._table.device)
-        if samples.is_cpu and not torch.compiler.is_compiling():
-            check_samples(samples, self.num_samples)
-        return self._table.averages(samples.reshape(-1)).view(*samples.shape, self.num_classes)
+        return lookups.averages(self, index)
 
     def targets(self, target: Tensor, index: Index | None = None) -> Tensor:
         """The blended targets that a call with ``record=False`` would train on. Writes nothing.
@@ -365,24 +263,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
             float32 ``[*rows, num_classes]`` on the device of ``target``, with zeros for ignored
             rows. Class weights are not applied.
         """
-
-        def prepare() -> tuple[Tensor, tuple[int, ...], Index]:
-            rows, shape = targets.target_rows(target, self.num_classes)
-            self._tracker.note_call()
-            return rows, shape, self._tracker.claim(shape, record=False) if index is None else index
-
-        if self._peers.share(self._table, self._options, records=False):
-            blended = sharded.targets(self, self._peers, target, prepare)
-        else:
-            operands = prepare()
-            if self._table.device.type == "meta":
-                self._move_to(target.device)
-            gamma = self._rates.tensor[1]
-            blended = targets.blended_targets(*operands, self._table, gamma, self._options)
-        if not _compat.is_intercepted():
-            rows = blended.numel() // self.num_classes
-            self._idle.note_offline(rows * self._peers.count(self._options), self._table)
-        return blended
+        return lookups.targets(self, target, index)
 
     def reindex(self, rows: Index) -> None:
         """Follow a data set that has grown, shrunk or been reordered.
@@ -390,18 +271,7 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         Sample ``j`` becomes what sample ``rows[j]`` was, or a new sample where that is -1, and
         ``num_samples`` becomes ``len(rows)``. Call it on every rank.
         """
-
-        def checked_rows(device: torch.device) -> Tensor:
-            old = to_samples(rows, device, "rows")
-            check_old_rows(old, self.num_samples)
-            self._label_monitor.read(self._table.tensors.label_changes)
-            return old
-
-        if self._peers.share(self._table, self._options, records=False):
-            self._peers.reindex(self._table, checked_rows)
-        else:
-            self._table.reindex(checked_rows(self._table.device))
-        self._tracker.forget_samples()
+        lookups.reindex(self, rows)
 
     def reset(self) -> None:
         """Forget every average, visit and label. The table keeps its address, for CUDA graphs."""
@@ -411,117 +281,12 @@ class SoftTargetLoss(SavedModule, nn.CrossEntropyLoss):
         """:meth:`reset`, under the name by which code reinitialises a model's modules."""
         self.reset()
 
-    def train(self, mode: bool = True) -> "SoftTargetLoss":
-        if self.training and not mode:
-            self._label_monitor.read(self._table.tensors.label_changes)
-        return super().train(mode)
-
     def extra_repr(self) -> str:
-        settings = {name: getattr(self, name) for name in _SHOWN_SETTINGS}
-        settings["shard"] = self.shard or None
-        return ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = nn.Module.__getstate__(self)
-        for name in (
-            "_options",
-            "_rates",
-            "_table",
-            "_peers",
-            "_tracker",
-            "_label_monitor",
-            "_idle",
-        ):
-            del state[name]
-        plain = pickling.to_plain(self._options, self._rates, self._table, self._peers.is_subgroup)
-        return state | {pickling.KEY: plain}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        plain = state.pop(pickling.KEY, None) or pickling.migrate_format_1(state)
-        nn.Module.__setstate__(self, state)
-        self._options, self._rates, self._table = pickling.from_plain(plain)
-        self._start_helpers(Peers(self._table, lost_group=plain["lost_group"]))
-
-    def __copy__(self) -> "SoftTargetLoss":
-        """It shares the table, and has options, rates and class weights of its own to assign."""
-        twin = type(self).__new__(type(self))
-        rates = Rates(**self._rates.values, device=self._rates.tensor.device)
-        vars(twin).update(
-            vars(self), _rates=rates, _buffers=dict(self._buffers), _peers=copy.copy(self._peers)
+        table = (
+            "num_samples",
+            "num_classes",
+            *["draws"] * bool(self.draws),
+            *["shard"] * self.shard,
         )
-        return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SoftTargetLoss":
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin._peers.take_group_of(self._peers)  # which a pickle cannot hold
-        return twin
-
-    def _start_helpers(self, peers: Peers) -> None:
-        self._peers = peers
-        self._tracker = Tracker()
-        self._label_monitor = LabelMonitor()
-        self._idle = IdleMonitor()
-
-    def _usual_loss(self, input: Tensor, target: Tensor, index: Index | None) -> Tensor | None:
-        """A shortcut for an eager recording call in one process. None if it does not apply."""
-        if needs_dispatcher(input) or not (self.training and torch.is_grad_enabled()):
-            return None
-        table, options = self._table, self._options
-        if not options.online or self._peers.share(table, options, records=True):
-            return None
-        self._tracker.note_call()
-        samples = self._tracker.claim(row_shape(input), True) if index is None else index
-        tensors = table.tensors if options.check_labels else table.without_labels()
-        rates, weight = self._rates.tensor, self._buffers["weight"]
-        loss = usual_loss(
-            input, target, samples, tensors, rates, weight, options, table.num_classes
-        )
-        if loss is not None:
-            if index is None:
-                self._tracker.note_recorded()
-            self._idle.note_training()
-            self._label_monitor.poll(tensors.label_changes)
-        return loss
-
-    def _prepare(
-        self, input: Tensor, target: Tensor | None, index: Index, record: bool
-    ) -> tuple[Batch, TableTensors, Rule]:
-        batch = to_batch(input, target, index)
-        return batch, *self._operands_for(input, batch.logits.shape[1], record)
-
-    def _train(
-        self,
-        input: Tensor,
-        rows: int,
-        index: Index | None,
-        records: bool,
-        prepare: Callable[[], tuple[Any, TableTensors, Rule]],
-        compute: Callable[[Any, Any, Rule], Tensor],
-    ) -> Tensor:
-        """``compute(*prepare())``, together with the other ranks if they share the table."""
-        if self._peers.share(self._table, self._options, records):
-            rates = self._rates.values
-            loss = self._peers.run(self._table, rates, input.device, prepare, compute, records)
-        else:
-            loss = compute(*prepare())
-        if records and index is None:
-            self._tracker.note_recorded()
-        if not torch.compiler.is_compiling():
-            self._idle.note_training()
-            if not (self._options.online or _compat.is_intercepted()):
-                self._idle.note_offline(rows * self._peers.count(self._options), self._table)
-            self._label_monitor.poll(self._table.tensors.label_changes)
-        return loss
-
-    def _after_evaluation(self, loss: Tensor, rows: int, index: Index | None) -> Tensor:
-        if self.training:
-            return loss if index is None else only_for_evaluation(loss)
-        if not torch.compiler.is_compiling():
-            self._idle.note_evaluation(loss, rows * self._peers.count(self._options), self._table)
-        return loss
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self._label_monitor.read(self._table.tensors.label_changes)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        names = (*table, "beta", "gamma", "burn_in", "update_every")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)

@@ -62,6 +62,7 @@ class SavedModule(TableModule):
             raise RuntimeError(f"cannot load the SoftTarget table: {error}") from None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._report_label_changes()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key, tensor in self._table.state().items():
             destination[prefix + key] = compared_when_saved(tensor.detach())

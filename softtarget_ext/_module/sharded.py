@@ -9,13 +9,12 @@ from torch import Tensor
 from .._operands import GatheredTensors, Rule, TableTensors
 from .._ops.inputs import Index, to_samples
 from .._ops.targets import blended_targets, samples_for
-from .._ranks.peers import Peers
 from .._ranks.ranges import Lookup
 from .._tables import Table, make_table
 from .table_module import TableModule
 
 
-def averages(module: TableModule, peers: Peers, index: Index) -> Tensor:
+def averages(module: TableModule, index: Index) -> Tensor:
     device, shape = _device_for(module._table, index), torch.Size()
 
     def look_up() -> Lookup:
@@ -27,12 +26,11 @@ def averages(module: TableModule, peers: Peers, index: Index) -> Tensor:
     def compute(lookup: Lookup, rows: Table, _: Rule) -> Tensor:
         return rows.averages(lookup.samples).view(*shape, rows.num_classes)
 
-    return _read(module, peers, device, look_up, compute)
+    return _read(module, device, look_up, compute)
 
 
 def targets(
     module: TableModule,
-    peers: Peers,
     target: Tensor,
     prepare: Callable[[], tuple[Tensor, tuple[int, ...], Index]],
 ) -> Tensor:
@@ -50,12 +48,11 @@ def targets(
         positions = lookup.samples.view(shape)
         return blended_targets(lookup.target, shape, positions, rows, rule.rates[1], rule.options)
 
-    return _read(module, peers, device, look_up, compute).to(target.device)
+    return _read(module, device, look_up, compute).to(target.device)
 
 
 def _read(
     module: TableModule,
-    peers: Peers,
     device: torch.device,
     look_up: Callable[[], Lookup],
     compute: Callable[[Lookup, Table, Rule], Tensor],
@@ -71,7 +68,7 @@ def _read(
         rows.restore({"drawn": gathered.drawn, "visits": gathered.visits})
         return compute(lookup, rows, rule)
 
-    return peers.run(table, module._rates.values, device, prepare, on_rows, records=False)
+    return module._peers.run(table, module._rates.values, device, prepare, on_rows, records=False)
 
 
 def _device_for(table: Table, argument: Any) -> torch.device:

@@ -1,17 +1,24 @@
 """The criterion's state as ``nn.Module`` attributes: options, rates, class weights and table."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from .._checks import check_class_count, check_weight
+from .._data.tracking import Tracker
 from .._operands import Rule, TableTensors
 from .._ops.inputs import to_weight
 from .._options import Options, with_option
+from .._ranks.peers import Peers
 from .._tables import ShardedTable, Table, shared_memory
+from .idle_monitor import IdleMonitor
+from .label_monitor import LabelMonitor
 from .rates import Rates, moved
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _OTHER_KIND = {
     "ema": "a sampled table has no ema: read its averages with criterion.averages(index)",
@@ -67,9 +74,7 @@ class TableModule(nn.Module):
 
     def __init__(self, options: Options, rates: Rates, table: Table, weight: Tensor | None) -> None:
         nn.Module.__init__(self)
-        self._options = options
-        self._rates = rates
-        self._table = table
+        self._start(options, rates, table)
         self.register_buffer("weight", None)
         self.weight = weight
 
@@ -107,6 +112,25 @@ class TableModule(nn.Module):
         if name == "weight" and value is not None:
             check_weight(value, self.num_classes)
         super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> "Self":
+        if self.training and not mode:
+            self._report_label_changes()
+        return super().train(mode)
+
+    def _start(
+        self, options: Options, rates: Rates, table: Table, lost_group: bool = False
+    ) -> None:
+        self._options = options
+        self._rates = rates
+        self._table = table
+        self._peers = Peers(table, lost_group)
+        self._tracker = Tracker()
+        self._label_monitor = LabelMonitor()
+        self._idle = IdleMonitor()
+
+    def _report_label_changes(self) -> None:
+        self._label_monitor.read(self._table.tensors.label_changes)
 
     def _operands_for(
         self, logits: Tensor, classes: int, record: bool

@@ -13,7 +13,7 @@ from .._operands import StoredTensors
 from .sampled import SampledTable
 from .table import in_gigabytes
 
-Layout = tuple[int, int]  # this rank's number in its group, and the group's size
+RankAndSize = tuple[int, int]  # this rank's number in its group, and the group's size
 ALONE = (0, 1)
 
 
@@ -26,7 +26,7 @@ class ShardedTable(SampledTable):
     def __init__(
         self, num_samples: int, num_classes: int, burn_in: int, device: torch.device, draws: int
     ) -> None:
-        self.layout: Layout | None = None
+        self.layout: RankAndSize | None = None
         # Blocks cannot be compared between ranks, but what was last done to them can.
         self.last_change = "new"
         # The group of the criterion that owns the table; None outside a distributed job.
@@ -47,7 +47,7 @@ class ShardedTable(SampledTable):
     def first_sample(self) -> int:
         return self.block(self.num_samples).start
 
-    def place(self, layout: Layout) -> None:
+    def place(self, layout: RankAndSize) -> None:
         """Allocate this rank's block, unless it has it already."""
         if layout != self.layout:
             self._change_layout(layout)
@@ -118,7 +118,7 @@ class ShardedTable(SampledTable):
         return group
 
     @_compat.never_compiled
-    def _change_layout(self, layout: Layout) -> None:
+    def _change_layout(self, layout: RankAndSize) -> None:
         old, is_blank = self.layout, self.last_change in ("new", "reset")
         if old is not None and not (is_blank and not self._has_visits()):
             raise RuntimeError(

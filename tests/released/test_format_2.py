@@ -7,12 +7,24 @@ import torch
 
 from softtarget_ext import SoftTargetLoss, SoftTargetWarning
 
+FIXTURES = Path(__file__).parent
+
 
 def test_a_state_dict():
-    state = torch.load(Path(__file__).with_name("format_2.pt"), weights_only=True)
+    state = torch.load(FIXTURES / "format_2.pt", weights_only=True)
     criterion = SoftTargetLoss(3, 2, draws=4, burn_in=1, update_every=1)
     criterion.load_state_dict(state)
     assert list(criterion.state_dict()) == list(state)
+    assert_training_goes_on(criterion)
+
+
+def test_a_pickled_criterion():
+    criterion = torch.load(FIXTURES / "format_2_criterion.pt", weights_only=False)
+    assert (criterion.draws, criterion.reduction) == (4, "sum")
+    assert_training_goes_on(criterion)
+
+
+def assert_training_goes_on(criterion):
     assert criterion.averages(range(3)).tolist() == [[1, 0], [0, 0], [0.5, 0.5]]
     assert criterion.visits.tolist() == [2, 1, 3]
 
