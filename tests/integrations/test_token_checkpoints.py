@@ -70,7 +70,7 @@ def test_two_ranks_train_as_stock(rank, size, tmp_path):
             per_device_train_batch_size=2,
             gradient_accumulation_steps=2,
         )
-        for name, draws in [("llama", None)]:
+        for name, draws in [("llama", None), ("llama", 8), ("gpt2", 8)]:
             make, data = partial(new_model, name), new_data(name, "left")
             assert_trains_as_stock(arguments, make, data, {"draws": draws}, is_fused=bool(draws))
 
@@ -80,7 +80,7 @@ def test_two_ranks_train_as_stock(rank, size, tmp_path):
 def test_two_ranks_refresh_each_row_once(rank, size, tmp_path):
     with mock.patch.dict(os.environ, launcher_environment(rank, size)):
         arguments = new_arguments(tmp_path, ddp_backend="gloo")  # three batches for two ranks
-        for options in ({}, {"sync": False}):
+        for options in ({}, {"draws": 256}, {"sync": False}, {"draws": 256, "shard": True}):
             trainer = new_trainer(arguments, softtarget=options)
             trainer.refresh()
             assert_holds(trainer.criterion, predictions(trainer.model, trainer.train_dataset))
@@ -91,7 +91,7 @@ def test_two_ranks_refresh_each_row_once(rank, size, tmp_path):
 @on_every_rank
 def test_two_ranks_resume(rank, size, tmp_path):
     with mock.patch.dict(os.environ, launcher_environment(rank, size)):
-        for run, options in enumerate([{}]):
+        for run, options in enumerate([{}, {"draws": 8}, {"draws": 8, "shard": True}]):
             arguments = new_arguments(
                 tmp_path / str(run),
                 ddp_backend="gloo",
