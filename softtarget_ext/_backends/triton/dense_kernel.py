@@ -115,10 +115,14 @@ def _visit(
             table, rule, outputs, rows, visit, result, chunk, largest_average, CLASSES
         )
     else:
+        if batch.probabilities is not None and check.is_on != 0:
+            # A sweep of its own, since the two below have no registers to spare.
+            for start in range(0, CLASSES, BLOCK):
+                raw = _load(batch, table, rows, start + columns, CLASSES)
+                argmax = _update_argmax(batch, check, argmax, raw, CLASSES)
         sums = empty_sums(TILE.rows)
         for start in range(0, CLASSES, BLOCK):
             raw = _load(batch, table, rows, start + columns, CLASSES)
-            argmax = _update_argmax(batch, check, argmax, raw, CLASSES)
             chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
             sums = merge_sums(sums, sum_chunk(chunk, sums.largest))
         result = finish_row(sums, visit.target)
