@@ -87,6 +87,18 @@ def bench_replay(benchmark: Any, device: str, shape: str, dtype: str, contender:
         time_step(benchmark, captured(step, steps), device, seconds=0.05)
 
 
+@pytest.mark.parametrize(
+    ("device", "shape", "turn", "contender"),
+    list(
+        itertools.product(
+            ["cpu"], ["128x10", "256x1000", "4096x1000"], range(5 * TURNS), ["auto", "unchecked"]
+        )
+    ),
+)
+def bench_label_check(benchmark: Any, device: str, shape: str, turn: int, contender: str) -> None:
+    time_step(benchmark, checked_step(contender, _workload(shape, "float32", device)), device)
+
+
 @pytest.mark.parametrize(("device", "case"), list(itertools.product(DEVICES, GROWTH)))
 def bench_growth(benchmark: Any, device: str, case: str) -> None:
     rows, samples = GROWTH[case]

@@ -76,7 +76,10 @@ def _make_loss(name: str, work: Workload) -> Loss:
         soft = _compiled_if_named(name, by_hand)
         return lambda logits, labels, index: soft(logits, labels, index, work.criterion.ema)
     criterion = copy.copy(work.criterion)  # on the same table
-    criterion.backend = name
+    if name == "unchecked":
+        criterion.check_labels = False
+    else:
+        criterion.backend = name
     return criterion
 
 

@@ -73,6 +73,12 @@ def write_report(path: Path, folder: Path) -> str:
         parts.append(_growth(growth, "Growth from 10000x1000 float32"))
     if (training := results.where(benchmark="training_step")).rows:
         parts.append(_training(training))
+    if (checks := results.where(benchmark="label_check")).rows:
+        lines = [
+            [shape, f"{each.ratio('auto', to='unchecked'):.3f}"]
+            for shape, each in checks.each("shape")
+        ]
+        parts.append(_table("Time with the label check against without", ["Batch", "Ratio"], lines))
     if (sampled := results.where(benchmark="sampled")).rows:
         parts += ["With 16 draws.", _times(sampled, bandwidth), _memory(sampled)]
         if any("pass_seconds" in row for row in sampled.rows):

@@ -58,8 +58,10 @@ class Workload:
         samples = samples or (real_sample_count(classes) if draws is None else IMAGENET_SAMPLES)
         logits = 3 * torch.randn(rows, classes, device=device)
         order = torch.randperm(samples, device=device)[: samples // rows * rows]
+        criterion = trained_criterion(samples, classes, device, draws)
+        criterion._table.tensors.labels.fill_(-1)  # the last workload's would count as changes
         return cls(
-            trained_criterion(samples, classes, device, draws),
+            criterion,
             logits.to(getattr(torch, dtype)).requires_grad_(),
             torch.randint(classes, (rows,), device=device),
             itertools.cycle(order.split(rows)),
