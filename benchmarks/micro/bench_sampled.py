@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 import torch
 
-from .contenders import checked_step, contender_names, fused_backends
+from .contenders import checked_step, contender_names, fused_backends, step_of
 from .measure import TURNS, fused_pass_seconds, peak_bytes, time_step
 from .workload import DEVICES, DRAWS, IMAGENET_SAMPLES, Workload
 
@@ -57,12 +57,14 @@ def bench_sampled(
             benchmark.extra_info["pass_seconds"] = fused_pass_seconds(step, "sampled_rows")
 
 
-@pytest.mark.parametrize(("device", "case"), list(itertools.product(DEVICES, GROWTH)))
-def bench_sampled_growth(benchmark: Any, device: str, case: str) -> None:
+@pytest.mark.parametrize(
+    ("device", "turn", "case"), list(itertools.product(DEVICES, range(3), GROWTH))
+)
+def bench_sampled_growth(benchmark: Any, device: str, turn: int, case: str) -> None:
     rows, classes, samples = GROWTH[case]
     checked_step.cache_clear()
     work = Workload.make(rows, classes, "float32", device, samples, DRAWS)
-    step = checked_step("auto", work)
+    step = step_of(work.criterion, work)  # checking so large a batch would take most of the time
     if case.startswith("one sample"):
         work.indices = itertools.repeat(torch.zeros_like(work.labels))
-    time_step(benchmark, step, device, seconds=0.5)
+    time_step(benchmark, step, device, seconds=0.3)

@@ -54,6 +54,10 @@ def checked_step(name: str, work: Workload) -> Step:
     """Forward and backward of the named contender, on the next samples at each call."""
     loss = _make_loss(name, work)
     _check(loss, work, gamma=0 if name.startswith("plain") else GAMMA)
+    return step_of(loss, work)
+
+
+def step_of(loss: Loss, work: Workload) -> Step:
     logits = work.logits.detach().clone().requires_grad_()  # its own, since Liger overwrites them
 
     def step() -> None:

@@ -178,10 +178,10 @@ def _run(
 def _after_training(module: TableModule, rows: int, recorded_tracked_batch: bool) -> None:
     if recorded_tracked_batch:
         module._tracker.note_recorded()
-    if torch.compiler.is_compiling():
+    if _compat.is_intercepted():
         return
     module._idle.note_training()
-    if not (module._options.online or _compat.is_intercepted()):
+    if not module._options.online:
         module._idle.note_offline(rows * module._peers.count(module._options), module._table)
     module._label_monitor.poll(module._table.tensors.label_changes)
 

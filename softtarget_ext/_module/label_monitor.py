@@ -18,7 +18,7 @@ class LabelMonitor:
         self._copy: tuple[Tensor, torch.cuda.Event] | None = None
 
     def poll(self, changes: Tensor | None) -> None:
-        """Call it after each eager call. It never waits for a GPU."""
+        """Call it after each eager call that nothing intercepts. It never waits for a GPU."""
         if changes is None or not self._can_read(changes):
             return
         if not changes.is_cuda:
@@ -36,11 +36,11 @@ class LabelMonitor:
 
     def read(self, changes: Tensor | None) -> None:
         """Wait for the device, and warn of any change so far."""
-        if changes is not None and self._can_read(changes):
+        if changes is not None and not _compat.is_intercepted() and self._can_read(changes):
             self._report(changes)
 
     def _can_read(self, changes: Tensor) -> bool:
-        if _compat.is_intercepted() or self.has_warned or type(changes) is not Tensor:
+        if self.has_warned or type(changes) is not Tensor:
             return False
         return changes.is_cpu or not (changes.is_meta or is_capturing(changes.device))
 
