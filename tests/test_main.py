@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,9 +17,11 @@ from softtarget_ext._backends.reference import ReferenceBackend
 
 
 @pytest.fixture(autouse=True)
-def without_triton(monkeypatch):
+def without_triton():
     """Interpreting its kernels at every run would take most of these tests' time."""
-    monkeypatch.delitem(BACKENDS, "triton")
+    with mock.patch.dict(BACKENDS):  # which, unlike monkeypatch, restores the order too
+        del BACKENDS["triton"]
+        yield
 
 
 def test_the_command_reports_the_build_and_every_back_end():
