@@ -201,6 +201,7 @@ def test_a_graph_from_before_the_job_began_is_not_used_in_it():
         dist.destroy_process_group()
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build cannot fake a GPU")
 def test_the_table_follows_the_logits_from_inside_a_graph():
     with FakeTensorMode():  # stands in for a GPU
         criterion = new_criterion(weight=torch.ones(CLASSES))
