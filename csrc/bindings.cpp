@@ -38,27 +38,24 @@ void bind_cuda(py::module_& module) {
   using Handle = py::handle;
   module.attr("cuda_architectures") = SOFTTARGET_CUDA_ARCHITECTURES;
   module.def("cuda_probe", &cuda::probe);
-  module.def(
-      "cuda_dense_pass", [](Handle batch, Handle table, Handle rule, bool record, Handle outputs,
-                            Handle workspace, bool is_linked, int device, uintptr_t stream) {
-        const DenseForward call = from_python::dense_pass(batch, table, rule, record, outputs);
-        const int64_t rows = call.batch.rows;
-        auto* const links = from_python::address<int32_t>(workspace);
-        auto* const sums = reinterpret_cast<float*>(links + 2 * rows);
-        const py::gil_scoped_release unlocked;
-        cuda::dense_pass(call, {links, links + rows, sums, sums + rows}, is_linked,
-                         {device, reinterpret_cast<void*>(stream)});
-      });
+  module.def("cuda_workspace_words", &cuda::Workspace::words);
+  module.def("cuda_dense_pass", [](Handle batch, Handle table, Handle rule, bool record,
+                                   Handle outputs, Handle memory, int device, uintptr_t stream) {
+    const DenseForward call = from_python::dense_pass(batch, table, rule, record, outputs);
+    const auto workspace =
+        cuda::Workspace::in(from_python::address<void>(memory), call.batch.rows, true);
+    const py::gil_scoped_release unlocked;
+    cuda::dense_pass(call, workspace, {device, reinterpret_cast<void*>(stream)});
+  });
   module.def("cuda_sampled_pass",
              [](Handle batch, Handle table, Handle rule, Handle seeds, Handle updates,
-                Handle outputs, Handle workspace, int device, uintptr_t stream) {
+                Handle outputs, Handle memory, int device, uintptr_t stream) {
                const SampledForward call =
                    from_python::sampled_pass(batch, table, rule, seeds, updates, outputs);
-               auto* const losses = from_python::address<float>(workspace);
-               auto* const shares = losses ? losses + call.batch.rows : nullptr;
+               const auto workspace =
+                   cuda::Workspace::in(from_python::address<void>(memory), call.batch.rows, false);
                const py::gil_scoped_release unlocked;
-               cuda::sampled_pass(call, {nullptr, nullptr, losses, shares},
-                                  {device, reinterpret_cast<void*>(stream)});
+               cuda::sampled_pass(call, workspace, {device, reinterpret_cast<void*>(stream)});
              });
   module.def("cuda_commit",
              [](Handle samples, Handle updates, Handle table, int device, uintptr_t stream) {

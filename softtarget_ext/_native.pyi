@@ -47,6 +47,7 @@ class CpuKernels:
     ) -> None: ...
 
 def cuda_probe(device: int, /) -> str: ...
+def cuda_workspace_words(rows: int, has_links: bool, /) -> int: ...
 def cuda_dense_pass(
     batch: Batch,
     table: DenseTensors,
@@ -54,7 +55,6 @@ def cuda_dense_pass(
     record: bool,
     outputs: Outputs | None,
     workspace: Tensor,
-    is_linked: bool,
     device: int,
     stream: int,
     /,

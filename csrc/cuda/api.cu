@@ -67,9 +67,8 @@ std::string probe(int device) {
   }
 }
 
-void dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
-                Stream stream) {
-  launch_dense_pass(call, workspace, is_linked, Launcher(stream));
+void dense_pass(const DenseForward& call, const Workspace& workspace, Stream stream) {
+  launch_dense_pass(call, workspace, Launcher(stream));
 }
 
 void sampled_pass(const SampledForward& call, const Workspace& workspace, Stream stream) {

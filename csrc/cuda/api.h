@@ -4,6 +4,7 @@
 #include <string>
 
 #include "../operands.h"
+#include "workspace.h"
 
 namespace softtarget::cuda {
 
@@ -12,20 +13,10 @@ struct Stream {
   void* handle;  // a cudaStream_t
 };
 
-// Device memory, [rows] each. The sampled pass has no links, and without outputs needs nothing.
-struct Workspace {
-  int32_t* previous;  // see links.h
-  int32_t* next;
-  float* losses;
-  float* shares;  // each row's term of the mean's divisor
-};
-
 // Why the kernels cannot run on this device; empty if they can.
 std::string probe(int device);
 
-// `is_linked` says that the caller has filled in the links.
-void dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
-                Stream stream);
+void dense_pass(const DenseForward& call, const Workspace& workspace, Stream stream);
 void sampled_pass(const SampledForward& call, const Workspace& workspace, Stream stream);
 void commit(const Commit& call, Stream stream);
 void backward(const Backward& call, Stream stream);

@@ -19,6 +19,7 @@ SOFTTARGET_INLINE int opaque(int value) {
 struct RowView {
   const Forward& call;
   const Constants& constants;
+  float scale;  // of the gradient
   Visit visit;
   int64_t batch_offset;  // where the row starts in the logits, probabilities and gradient
   float* average;
@@ -82,7 +83,7 @@ class Chunk {
     first_ = opaque(first_);
     remaining_ = opaque(remaining_);
     auto* const gradients = static_cast<GradientOf<T>*>(row_.call.outputs.gradient);
-    const float scale = result.is_finite ? row_.constants.scale : NAN;
+    const float scale = result.is_finite ? row_.scale : NAN;
     const int average_remaining = row_.visit.writes_table && result.is_finite ? remaining_ : 0;
     const int gradient_remaining = gradients ? remaining_ : 0;
     auto* const own_gradient = gradients ? gradients + row_.batch_offset + first_ : nullptr;

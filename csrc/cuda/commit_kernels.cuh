@@ -1,4 +1,4 @@
-// Writes each sample's first update to a sampled table, in two launches and with no sort.
+// Writes each sample's first update to a sampled table, with no sort.
 //
 // Rows claim their sample by an atomic minimum on its visit count. Claims are negative, so any
 // claim replaces a count, and the lowest row's claim stays. That row then replaces it with the new
@@ -6,11 +6,12 @@
 #pragma once
 
 #include "../label_check.h"
-#include "thread_group.cuh"
+#include "row_scan.cuh"
 
 namespace softtarget::cuda {
 
-constexpr int kCommitLanes = 8;  // threads that copy one row's draws
+// The threads that copy one row's draws.
+constexpr int kCommitLanes = 8, kOneBlockCommitLanes = kMaxThreads / kFewRows;
 
 SOFTTARGET_INLINE int32_t claim_of(int row) { return INT32_MIN + row; }
 
@@ -19,9 +20,7 @@ SOFTTARGET_INLINE int32_t checked_label(const Commit& call, int row) {
   return call.updates.labels && call.table.check.labels ? call.updates.labels[row] : kNoLabel;
 }
 
-// One thread to a row.
-__global__ void __launch_bounds__(kSmallBlock) claim_samples(const Commit call) {
-  const int row = blockIdx.x * blockDim.x + threadIdx.x;
+SOFTTARGET_INLINE void claim_sample(const Commit& call, int row) {
   if (row >= call.rows || call.updates.visits[row] == 0) return;
   const int64_t sample = call.samples[row];
   atomicMin(&call.table.visits[sample], claim_of(row));
@@ -33,8 +32,8 @@ __global__ void __launch_bounds__(kSmallBlock) claim_samples(const Commit call) 
   }
 }
 
-__global__ void __launch_bounds__(kSmallBlock) write_updates(const Commit call) {
-  using Group = ThreadGroup<kCommitLanes>;
+template <typename Group>
+SOFTTARGET_INLINE void write_if_claimed(const Commit& call) {
   const int row = Group::row(), rank = Group::thread_rank(), draws = call.table.draws;
   if (row >= call.rows) return;
   const int32_t visits = call.updates.visits[row];
@@ -48,6 +47,23 @@ __global__ void __launch_bounds__(kSmallBlock) write_updates(const Commit call) 
   }
   const int32_t label = checked_label(call, row);
   if (rank == 0 && label != kNoLabel) call.table.check.labels[sample] = label;
+}
+
+// One thread to a row.
+__global__ void __launch_bounds__(kSmallBlock) claim_samples(const Commit call) {
+  claim_sample(call, blockIdx.x * blockDim.x + threadIdx.x);
+}
+
+__global__ void __launch_bounds__(kSmallBlock) write_updates(const Commit call) {
+  write_if_claimed<ThreadGroup<kCommitLanes>>(call);
+}
+
+// Both steps in one block, for at most kFewRows rows.
+__global__ void __launch_bounds__(kMaxThreads) commit_few_rows(const Commit call) {
+  using Group = ThreadGroup<kOneBlockCommitLanes>;
+  if (Group::thread_rank() == 0) claim_sample(call, Group::row());
+  __syncthreads();  // every row has claimed its sample and exchanged its label
+  write_if_claimed<Group>(call);
 }
 
 }  // namespace softtarget::cuda

@@ -5,11 +5,11 @@
 #pragma once
 
 #include "../label_check.h"
-#include "../links.h"
 #include "../rule.h"
-#include "api.h"
 #include "assertions.cuh"
 #include "chunk.cuh"
+#include "divisor.cuh"
+#include "link_kernel.cuh"
 #include "row_outputs.cuh"
 #include "row_sums.cuh"
 
@@ -62,9 +62,10 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   if (row >= batch.rows) return;
   const int64_t sample = batch.samples[row];
   int64_t label = batch.labels ? batch.labels[row] : kNoLabel;
-  if (is_chained && workspace.previous[row] != kNoRow) return;
+  const float scale = gradient_scale<Group>(call, constants, workspace);
   if (batch.labels && label == call.rule.ignore_index)
-    return skip_row<T, Group, 1>(call, workspace, row);
+    return skip_row<T, Group>(call, workspace, row);
+  if (is_chained && is_repeat<Group>(call, workspace, row, sample)) return;
 
   assert_sample(sample, call.table.samples);
   int32_t visits = call.table.visits[sample];
@@ -75,18 +76,18 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
 #pragma unroll 1
   while (true) {
     assert_label(batch, label);
-    const int next = is_chained ? workspace.next[row] : kNoRow;
+    const int next = is_chained ? next_row<Group>(call, workspace, row, sample) : kNoRow;
     const Visit visit = plan_visit(call.rule, visits);
     // A thread rereads only what it wrote itself for the row before, so it needs no fence.
     float* const average = call.table.ema + sample * batch.classes;
     const int64_t start = int64_t{row} * batch.classes;
-    const RowView view = {call,        constants, visit, start, average, static_cast<int>(label),
-                          needs_argmax};
+    const RowView view = {
+        call, constants, scale, visit, start, average, static_cast<int>(label), needs_argmax};
     float max_average = 0;
     ArgMax argmax;
     const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average, argmax);
 
-    report_visit<Group, kHasOptions>(call, constants, workspace, row, view.label, visit, result,
+    report_visit<Group, kHasOptions>(call, workspace, row, view.label, scale, visit, result,
                                      max_average);
     if (result.is_finite) visits = visit.visits_after;
     if (checks_labels && result.is_finite) {

@@ -5,11 +5,12 @@
 
 #include <algorithm>
 
+#include "backward_kernel.cuh"
 #include "commit_kernels.cuh"
 #include "dense_kernel.cuh"
-#include "link_kernel.cuh"
+#include "prepare_kernels.cuh"
+#include "reduce_kernel.cuh"
 #include "sampled_kernel.cuh"
-#include "scale_kernels.cuh"
 
 namespace softtarget::cuda {
 
@@ -19,7 +20,7 @@ struct LaunchShape {
 };
 
 // An upper bound for the kernels that also have dynamic shared memory.
-constexpr int kMaxStaticSharedBytes = 2048;
+constexpr int kMaxStaticSharedBytes = 2304;
 
 // The dynamic shared memory that a block may ask for: what lets two blocks share a multiprocessor,
 // but at least 48 KB, which every device allows.
@@ -72,10 +73,26 @@ void with_tiling(DType dtype, int classes, bool is_aligned, Function function) {
 }
 
 template <typename Launch>
+void launch_preparation(const Forward& call, const Workspace& workspace, bool is_chained,
+                        const Launch& launch) {
+  const int rows = call.batch.rows, spans = count_spans(rows);
+  const bool counts = counts_divisor(call);
+  if (rows <= kFewRows || !(is_chained || counts)) return;
+  const int link_blocks = is_chained ? divide_up(rows, kLinkBlockRows) : 0;
+  const int threads = threads_for(rows / 4, kWarp, kLinkBlockRows, kMaxThreads);
+  launch(prepare_spans, LaunchShape{link_blocks + (counts ? spans : 0), threads, 1}, call,
+         workspace, link_blocks);
+  if (spans == 1) return;
+  launch(join_spans, LaunchShape{link_blocks + (counts ? 1 : 0), kLinkBlockRows, 1}, call,
+         workspace, link_blocks, spans);
+}
+
+template <typename Launch>
 void launch_reduction(const Forward& call, const Workspace& workspace, const Launch& launch) {
   if (!call.outputs.loss || call.outputs.reduction == Reduction::kNone) return;
-  const int threads = threads_for(call.batch.rows / 8, kWarp, kWarp, kMaxThreads);
-  launch(reduce_rows, LaunchShape{1, threads, 1}, call, workspace);
+  const int rows = call.batch.rows, spans = count_spans(rows);
+  const int threads = threads_for(rows / 8, kWarp, kWarp, kMaxThreads);
+  launch(reduce_rows, LaunchShape{spans, threads, 1}, call, workspace, spans);
 }
 
 template <bool kHasOptions, typename... Configs, typename Launch>
@@ -95,15 +112,10 @@ void launch_dense_rows(const DenseForward& call, const Workspace& workspace, boo
 }
 
 template <typename Launch>
-void launch_dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
-                       const Launch& launch) {
+void launch_dense_pass(const DenseForward& call, const Workspace& workspace, const Launch& launch) {
   const Batch& batch = call.batch;
   const bool is_chained = call.rule.action != Action::kRead && batch.rows > 1;
-  if (is_chained && !is_linked) {
-    const int threads = threads_for(batch.rows / 4, kWarp, kLinkBlockRows, kMaxThreads);
-    launch(link_rows, LaunchShape{divide_up(batch.rows, kLinkBlockRows), threads, 1}, call,
-           workspace);
-  }
+  launch_preparation(call, workspace, is_chained, launch);
   if (batch.rows > 0 && (call.rule.weight || batch.probabilities)) {
     launch_dense_rows<true, ShortOptionRows, BlockOptionRows, ChunkedRows>(call, workspace,
                                                                            is_chained, launch);
@@ -135,6 +147,7 @@ void launch_sampled_rows(const SampledForward& call, const Workspace& workspace,
 template <typename Launch>
 void launch_sampled_pass(const SampledForward& call, const Workspace& workspace,
                          const Launch& launch) {
+  launch_preparation(call, workspace, /*is_chained=*/false, launch);
   if (call.batch.rows > 0 && (call.rule.weight || call.batch.probabilities)) {
     launch_sampled_rows<true, SampledOptionRows>(call, workspace, launch);
   } else if (call.batch.rows > 0) {
@@ -146,6 +159,10 @@ void launch_sampled_pass(const SampledForward& call, const Workspace& workspace,
 template <typename Launch>
 void launch_commit(const Commit& call, const Launch& launch) {
   if (call.rows == 0) return;
+  if (call.rows <= kFewRows) {
+    const int groups = round_up(call.rows, kWarp / kOneBlockCommitLanes);
+    return launch(commit_few_rows, LaunchShape{1, kOneBlockCommitLanes, groups}, call);
+  }
   launch(claim_samples, LaunchShape{divide_up(call.rows, kSmallBlock), kSmallBlock, 1}, call);
   const int groups = kSmallBlock / kCommitLanes;
   launch(write_updates, LaunchShape{divide_up(call.rows, groups), kCommitLanes, groups}, call);
@@ -154,14 +171,18 @@ void launch_commit(const Commit& call, const Launch& launch) {
 template <typename Launch>
 void launch_backward(const Backward& call, const Launch& launch) {
   if (call.rows == 0) return;
+  // Equal parts of whole tiles, on a grid that a large GPU holds at once.
+  const int64_t elements = int64_t{call.rows} * call.classes;
+  const int64_t tiles = (elements - 1) / kBackwardTile + 1;
+  const int64_t tiles_per_block = (tiles - 1) / kMaxBackwardBlocks + 1;
+  const int part = std::min<int64_t>(tiles_per_block * kBackwardTile, kMaxBackwardPart);
+  const LaunchShape shape = {static_cast<int>((elements - 1) / part + 1), kBackwardThreads, 1};
   const bool is_aligned = is_pack_aligned(call.gradient) && is_pack_aligned(call.result);
-  with_tiling<ShortRows, ChunkedRows>(
-      call.dtype, call.classes, is_aligned, [&](auto type, auto tiling) {
-        using Chosen = decltype(tiling);
-        // Small groups: the factor is usually 1, and then starting threads is the only cost.
-        const LaunchShape shape = group_per_row<Chosen>(call.rows, call.classes, kSmallBlock);
-        launch(scale_rows<decltype(type), Chosen>, shape, call);
-      });
+  with_type(call.dtype, [&](auto type) {
+    using T = decltype(type);
+    constexpr int kWidth = kGradientPack<T>;
+    launch(is_aligned ? scale_rows<T, kWidth> : scale_rows<T, 1>, shape, call, part);
+  });
 }
 
 }  // namespace softtarget::cuda

@@ -20,6 +20,10 @@ constexpr int kMaxPackBytes = 16;  // the widest access
 // The dense kernel's pack, in every type: as many classes as one access to the table holds.
 constexpr int kWidePack = kMaxPackBytes / sizeof(float);
 
+// As many values of the gradient as one access holds.
+template <typename T>
+constexpr int kGradientPack = kMaxPackBytes / sizeof(GradientOf<T>);
+
 // Consecutive values that are loaded or stored by one instruction.
 template <typename T, int kWidth>
 struct alignas(sizeof(T) * kWidth) Pack {

@@ -15,16 +15,16 @@ class GradientWriter {
   using RowColumn = Column<float, typename Row::Weight>;
 
  public:
-  static constexpr int kWidth = kMaxPackBytes / sizeof(GradientOf<T>);
+  static constexpr int kWidth = kGradientPack<T>;
 
   SOFTTARGET_INLINE GradientWriter(const Row& row, const Visit& visit, const RowResult& result,
-                                   float max_logit)
+                                   float max_logit, float scale)
       : gradient(static_cast<GradientOf<T>*>(row.call.outputs.gradient) + row.batch_offset),
         row_(row),
         visit_(visit),
         result_(result),
         max_logit_(max_logit),
-        scale_(result.is_finite ? row.constants.scale : NAN) {}
+        scale_(result.is_finite ? scale : NAN) {}
 
   // Writes every class as if it were neither drawn nor the integer label. A thread overwrites only
   // the logits that it has just read. Returns this thread's largest average, also uncorrected.

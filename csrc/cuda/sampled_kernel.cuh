@@ -6,6 +6,7 @@
 #pragma once
 
 #include "assertions.cuh"
+#include "divisor.cuh"
 #include "row_outputs.cuh"
 #include "sampled_draws.cuh"
 #include "sampled_gradient.cuh"
@@ -34,9 +35,10 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   if (row >= batch.rows) return;
   const int64_t sample = batch.samples[row];
   const int64_t label = batch.labels ? batch.labels[row] : kNoLabel;
+  const float scale = gradient_scale<Group>(call, constants, workspace);
   if (batch.labels && label == call.rule.ignore_index) {
     write_update<Group>(updates, row, 0, kNoLabel);
-    return skip_row<T, Group, Writer::kWidth>(call, workspace, row);
+    return skip_row<T, Group>(call, workspace, row);
   }
   assert_sample(sample, call.table.samples);
   assert_label(batch, label);
@@ -44,6 +46,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   // The table's values are not used until after the first sweep, which hides their latency.
   const int32_t visits = call.table.visits[sample];
   const SharedArrays<T> shared = layout.arrays<T>(draws);
+  if (Group::thread_rank() == 0) shared.state->scale = scale;
   SampledRow<T, kHasOptions> view(call, constants, row, static_cast<int>(label), shared.window);
   const SparseClasses<T, Group> sparse(shared, call.table.drawn + sample * draws, draws,
                                        view.label);
@@ -54,7 +57,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   RowSums<float> sums = own.for_target(visit.target);
   sparse.add_to_sums(view, visit, own.running.max, sums);
   const RowResult result = finish_in_group<Group>(visit.target, sums);
-  if (Group::thread_rank() == 0) *shared.state = {visit, result};
+  if (Group::thread_rank() == 0) shared.state->visit = visit, shared.state->result = result;
 
   const bool needs_argmax = updates.labels && view.probabilities();
   write_update<Group>(updates, row, result.is_finite ? visit.visits_after : 0,
@@ -75,11 +78,11 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
 
   Group::sync();  // the gradient may alias the logits, which other threads were still reading
   const RowState& state = *shared.state;
-  const Writer writer(view, state.visit, state.result, own.running.max);
+  const Writer writer(view, state.visit, state.result, own.running.max, state.scale);
   float max_average = writer.write_row();
   Group::sync();  // the sparse classes overwrite what other threads wrote
   max_average = fmaxf(max_average, sparse.write_gradient(view, writer));
-  report_visit<Group, kHasOptions>(call, constants, workspace, row, view.label, state.visit,
+  report_visit<Group, kHasOptions>(call, workspace, row, view.label, state.scale, state.visit,
                                    state.result, max_average);
 }
 

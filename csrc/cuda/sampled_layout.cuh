@@ -14,6 +14,7 @@ namespace softtarget::cuda {
 struct RowState {
   Visit visit;
   RowResult result;
+  float scale;  // of the gradient
 };
 
 template <typename T>

@@ -6,12 +6,12 @@ from torch import Tensor
 from .. import _compat
 from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 from . import native
-from .gpu import GpuBackend
+from .alignment import aligned
 from .interface import Unavailable
 
 
-class CudaBackend(GpuBackend):
-    max_rows_linked_in_kernel = 65536
+class CudaBackend:
+    device_type: str | None = "cuda"
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         if device.type != "cuda" or torch.version.hip:
@@ -27,6 +27,18 @@ class CudaBackend(GpuBackend):
             return Unavailable(f"its kernels do not load: {reason}", is_broken=True)
         return None
 
+    def dense_pass(
+        self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
+    ) -> None:
+        words = native.module.cuda_workspace_words(batch.samples.numel(), True)
+        workspace = table.visits.new_empty(words)
+        batch, aligned_table, rule = aligned(batch, table, rule)
+        native.module.cuda_dense_pass(
+            batch, aligned_table, rule, record, outputs, workspace, *self._stream(workspace)
+        )
+        if record and aligned_table.ema is not table.ema:
+            table.ema.copy_(aligned_table.ema)
+
     def sampled_pass(
         self,
         batch: Batch,
@@ -36,8 +48,8 @@ class CudaBackend(GpuBackend):
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
-        # [2, rows]: each row's loss, and its share of the mean's divisor.
-        workspace = None if outputs is None else torch.empty_like(outputs.factors)
+        words = native.module.cuda_workspace_words(seeds.numel(), False)
+        workspace = None if outputs is None else table.visits.new_empty(words)
         native.module.cuda_sampled_pass(
             batch, table, rule, seeds, updates, outputs, workspace, *self._stream(seeds)
         )
@@ -47,20 +59,6 @@ class CudaBackend(GpuBackend):
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
         native.module.cuda_backward(gradient, factors, upstream, result, *self._stream(gradient))
-
-    def _launch_dense(
-        self,
-        batch: Batch,
-        table: DenseTensors,
-        rule: Rule,
-        record: bool,
-        outputs: Outputs | None,
-        workspace: Tensor,
-        is_linked: bool,
-    ) -> None:
-        native.module.cuda_dense_pass(
-            batch, table, rule, record, outputs, workspace, is_linked, *self._stream(workspace)
-        )
 
     def _stream(self, tensor: Tensor) -> tuple[int, int]:
         """The tensor's device and that device's current stream, which differs between threads."""

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from softtarget_ext import SoftTargetLoss
-from softtarget_ext._backends.cuda import CudaBackend
+from tests.backends.emulator.boundaries import constant
 from tests.support.backends import GPU
 from tests.support.tables import stored_of
 
 SAMPLES, CLASSES, ROWS = 48, 1000, 64
-SORTED_ROWS = CudaBackend.max_rows_linked_in_kernel + 300
+SPAN_ROWS = constant("workspace.h", "kSpanRows")
+SPANNING_ROWS = 8 * SPAN_ROWS + 300  # linked, counted and summed in several parts
 
 
 class Step(NamedTuple):

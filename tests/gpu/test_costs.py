@@ -8,6 +8,15 @@ from tests.gpu.steps import CLASSES, make_batches, make_criterion, take_step
 
 pytestmark = pytest.mark.gpu
 
+# With a dense table and a sampled one: the pass, the reduction and backward, and what it takes to
+# link rows, count the mean's divisor and commit draws.
+MAX_LAUNCHES = {
+    ("cuda", 256): (3, 4),
+    ("cuda", 4096): (4, 6),
+    ("triton", 256): (4, 5),
+    ("triton", 4096): (4, 5),
+}
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [256, 4096])
@@ -22,8 +31,8 @@ def test_forward_and_backward_take_few_launches(backend, draws, rows, dtype):
         torch.cuda.synchronize()
 
     launches = [event.name for event in trace.events() if event.device_type == DeviceType.CUDA]
-    # The pass, the reduction and backward; and one launch to link rows, or two to commit draws.
-    assert 0 < len(launches) <= (4 if draws is None else 5), launches
+    dense, sampled = MAX_LAUNCHES[backend.name, rows]
+    assert 0 < len(launches) <= (dense if draws is None else sampled), launches
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from tests.gpu.steps import (
     CLASSES,
     ROWS,
     SAMPLES,
-    SORTED_ROWS,
+    SPANNING_ROWS,
     CapturedStep,
     assert_same_bits,
     make_batches,
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
     [
         (ROWS, SAMPLES, CLASSES, torch.float32),
         (ROWS, SAMPLES, CLASSES, torch.float16),  # backward allocates its result
-        (SORTED_ROWS, SORTED_ROWS, 10, torch.float32),
+        (SPANNING_ROWS, SPANNING_ROWS, 10, torch.float32),
         (ROWS, SAMPLES, 50_257, torch.bfloat16),  # the launch opts in to more shared memory
     ],
 )

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.gpu.steps import (
-    SORTED_ROWS,
+    SPAN_ROWS,
+    SPANNING_ROWS,
     Step,
     assert_same_bits,
     assert_steps_agree,
@@ -41,8 +42,8 @@ def room_for_ten_gigabytes():
         (512, 50257, torch.bfloat16),
         (64, 131072, torch.bfloat16),
         (64, 262144, torch.float32),
-        (SORTED_ROWS - 300, 10, torch.float32),  # the most that the link kernel takes
-        (SORTED_ROWS, 100, torch.float32),
+        (SPAN_ROWS, 10, torch.float32),  # the most that one launch links
+        (SPANNING_ROWS, 100, torch.float32),
         (2**20, 10, torch.float32),
     ],
 )
@@ -61,7 +62,7 @@ def test_large_batches_match_the_torch_backend(backend, draws, rows, classes, dt
 
 # compute-sanitizer sees races in shared memory only. One in the table shows here.
 @pytest.mark.parametrize(
-    ("rows", "classes"), [(8192, 10), (4096, 1000), (1024, 8192), (512, 21841), (SORTED_ROWS, 10)]
+    ("rows", "classes"), [(256, 10), (256, 4096), (8192, 10), (4096, 1000), (1024, 8192), (512, 21841), (SPANNING_ROWS, 10)]
 )
 def test_batches_full_of_repeated_samples_always_give_the_same_bits(backend, draws, rows, classes):
     samples = rows // 32

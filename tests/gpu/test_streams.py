@@ -6,7 +6,7 @@ import torch
 from softtarget_ext.functional import sampled_soft_target_cross_entropy, soft_target_cross_entropy
 from tests.gpu.steps import (
     ROWS,
-    SORTED_ROWS,
+    SPANNING_ROWS,
     assert_same_bits,
     forbidding_synchronisation,
     make_batches,
@@ -64,7 +64,7 @@ def test_a_step_never_waits_for_the_device(backend, draws, form):
         assert_same_bits(actual, expected)
 
 
-@pytest.mark.parametrize("rows", [ROWS, SORTED_ROWS])
+@pytest.mark.parametrize("rows", [ROWS, SPANNING_ROWS])
 def test_no_other_call_waits_for_the_device(backend, draws, rows):
     ((logits, labels, index),) = make_batches(1, rows, samples=rows, classes=10)
     function = soft_target_cross_entropy if draws is None else sampled_soft_target_cross_entropy

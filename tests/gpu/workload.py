@@ -16,6 +16,7 @@ from tests.support.backends import GPU
 CASES = [
     (1, 1, torch.float32, 0, {}),
     (600, 10, torch.float32, 0, {}),
+    (16500, 3, torch.float32, 0, {}),  # three spans of rows
     (37, 100, torch.float16, 1, {"reduction": "none"}),
     (19, 1000, torch.bfloat16, 0, {"reduction": "sum"}),
     (9, 1001, torch.float32, 0, {"weight": torch.ones(1001), "label_smoothing": 0.1}),
@@ -30,12 +31,9 @@ CASES = [
 ]
 
 
-def run_case(backend, rows, classes, dtype, offset, options):
+def run_case(backend, build, rows, classes, dtype, offset, options):
     samples = rows // 2 + 1
-    # This variant makes every reduction that the others make, and one more.
-    criterion = SoftTargetLoss.self_adaptive(
-        samples, classes, burn_in=1, update_every=2, backend=backend, **options
-    )
+    criterion = build(samples, classes, burn_in=1, update_every=2, backend=backend, **options)
     storage = torch.randn(offset + rows * classes).to(dtype).to(GPU)
     logits = storage[offset:].view(rows, classes).requires_grad_()
     index = (torch.arange(rows) % samples).to(GPU)
@@ -63,5 +61,7 @@ def run_case(backend, rows, classes, dtype, offset, options):
 if __name__ == "__main__":
     warnings.simplefilter("ignore", SoftTargetWarning)  # labels change, so that the check reports
     for case in CASES:
-        run_case(sys.argv[1], *case)
+        # This variant makes every reduction that the others make, except the count of the divisor.
+        run_case(sys.argv[1], SoftTargetLoss.self_adaptive, *case)
+        run_case(sys.argv[1], SoftTargetLoss, *case)
     print(f"ran {len(CASES)} cases on {sys.argv[1]}")

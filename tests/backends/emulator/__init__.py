@@ -5,6 +5,7 @@ device-side assertion would end its use of a GPU.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import sysconfig
@@ -25,6 +26,11 @@ _one_grid_at_a_time = threading.Lock()
 def emulated_backend(order):
     """A back end that runs blocks and threads in one of ``ORDERS``. The first call builds it."""
     return _EmulatedBackend(ORDERS.index(order), _load_module())
+
+
+def take_launches():
+    """How many blocks each launch has had since the last call."""
+    return list(iter(ctypes.CDLL(_load_module().__file__).take_launch, 0))
 
 
 class _EmulatedBackend(cuda.CudaBackend):

@@ -1,8 +1,10 @@
 // Takes the place of csrc/cuda/api.cu. A stream's device number selects the emulator's order.
+#include <deque>
 #include <stdexcept>
 
 #include "intrinsics.h"
 // The kernels need the names above.
+#include "../../../csrc/cuda/api.h"
 #include "../../../csrc/cuda/launches.cuh"
 
 #ifdef __SSE__
@@ -21,6 +23,8 @@ struct FlushedSubnormals {
 #endif
 };
 
+std::deque<int> launched_blocks;
+
 struct Launcher {
   Stream stream;
 
@@ -36,6 +40,7 @@ struct Launcher {
   void operator()(void (*kernel)(Parameters...), LaunchShape shape,
                   const Arguments&... arguments) const {
     if (shape.shared_bytes > shared_budget()) throw std::runtime_error("too much shared memory");
+    launched_blocks.push_back(shape.blocks);
     [[maybe_unused]] const FlushedSubnormals flushed;
     emulator::run_grid(shape.blocks, {unsigned(shape.group_size), unsigned(shape.groups_per_block)},
                        shape.shared_bytes, order(), [&] { kernel(arguments...); });
@@ -49,22 +54,37 @@ void poison(T* values, int64_t count) {
   if (values) std::memset(values, std::is_integral_v<T> ? 0x7f : 0xff, count * sizeof(T));
 }
 
+void poison(const Workspace& workspace, int rows) {
+  poison(workspace.divisors, count_spans(rows));
+  poison(workspace.span_sums, 2 * count_spans(rows));
+  poison(workspace.finished_spans, 1);
+  for (float* sums : {workspace.losses, workspace.shares}) poison(sums, rows);
+  for (int32_t* links : {workspace.is_repeat, workspace.next, workspace.last_in_span}) {
+    poison(links, rows);
+  }
+  poison(workspace.first_rows, rows * kSlotsPerRow);
+}
+
 }  // namespace
+
+// The blocks of the oldest launch that has not been taken, or 0.
+extern "C" [[gnu::visibility("default")]] int take_launch() {
+  if (launched_blocks.empty()) return 0;
+  const int blocks = launched_blocks.front();
+  launched_blocks.pop_front();
+  return blocks;
+}
 
 std::string probe(int) { return ""; }
 
-void dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
-                Stream stream) {
-  for (float* sums : {workspace.losses, workspace.shares}) poison(sums, call.batch.rows);
-  for (int32_t* links : {workspace.previous, workspace.next}) {
-    if (!is_linked) poison(links, call.batch.rows);
-  }
-  launch_dense_pass(call, workspace, is_linked, Launcher{stream});
+void dense_pass(const DenseForward& call, const Workspace& workspace, Stream stream) {
+  poison(workspace, call.batch.rows);
+  launch_dense_pass(call, workspace, Launcher{stream});
 }
 
 void sampled_pass(const SampledForward& call, const Workspace& workspace, Stream stream) {
   const int64_t rows = call.batch.rows;
-  for (float* sums : {workspace.losses, workspace.shares}) poison(sums, rows);
+  poison(workspace, rows);
   for (int32_t* numbers : {call.updates.visits, call.updates.labels}) poison(numbers, rows);
   poison(call.updates.drawn, rows * call.table.draws);
   launch_sampled_pass(call, workspace, Launcher{stream});

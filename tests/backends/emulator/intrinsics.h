@@ -29,6 +29,7 @@ inline const emulator::Extent& blockDim = emulator::block_extent;
 #define __shfl_xor_sync(mask, value, distance) \
   emulator::exchange(mask, value, distance, {__FILE__, __LINE__})
 
+#define __threadfence()  // blocks run one at a time
 #define __trap() __builtin_trap()
 
 // The hardware's formula, whose error grows with the argument.
@@ -38,6 +39,11 @@ inline const emulator::Extent& blockDim = emulator::block_extent;
 // Accesses with cache hints.
 template <typename T>
 T __ldcs(const T* from) {
+  return *from;
+}
+
+template <typename T>
+T __ldcg(const T* from) {
   return *from;
 }
 
@@ -74,6 +80,11 @@ void wait_for_copies() {
 }  // namespace emulator
 
 // A fiber gives way only where it waits, so plain updates are atomic.
+template <typename T>
+T atomicAdd(T* at, T value) {
+  return std::exchange(*at, *at + value);
+}
+
 template <typename T>
 T atomicCAS(T* at, T expected, T value) {
   return std::exchange(*at, *at == expected ? value : *at);

@@ -6,8 +6,10 @@ import torch
 from softtarget_ext import SoftTargetLoss, _backends
 from softtarget_ext._operands import Batch, Outputs, SampledTensors, Updates
 from tests.backends.emulator import ORDERS, emulated_backend
-from tests.backends.emulator.boundaries import class_boundaries, sampled_boundaries
+from tests.backends.emulator.boundaries import class_boundaries, constant, sampled_boundaries
+from tests.support.backends import CPU, BackendUnderTest
 from tests.support.batches import random_rows
+from tests.support.comparison import Comparison
 from tests.support.operators import rule_of
 from tests.support.tables import assert_identical, each_table, fill_table, stored_of
 
@@ -38,6 +40,17 @@ def test_every_order_gives_the_same_bits(monkeypatch, rows, classes, draws):
         results.append((loss, *torch.autograd.grad(loss, logits), *table))
     for result in results[1:]:
         assert_identical(result, results[0])
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_chains_are_joined_across_spans_in_any_order(monkeypatch, order):
+    monkeypatch.setitem(_backends.BACKENDS, "cuda", emulated_backend(order))
+    count, samples = 2 * constant("workspace.h", "kSpanRows") + 300, 100_000
+    # Among padding: enough samples to collide in the hash table, each in one to three spans.
+    rows = random_rows(torch.randperm(samples)[:400][torch.randint(400, (count,))], 3)
+    rows.target[:-300][torch.rand(count - 300) > 0.07] = -100
+    options = {"update_every": 1, "weighs_by_confidence": True}
+    Comparison(BackendUnderTest("cuda", CPU), samples, 3, **options).filled().step(rows)
 
 
 @pytest.mark.parametrize("probabilities", [False, True], ids=["labels", "probabilities"])

@@ -10,11 +10,13 @@ from tests.backends.machine_code.sass import cuobjdump, read_functions
 from tests.support.requirements import require
 
 KERNELS = (
-    "link_rows",
+    "prepare_spans",
+    "join_spans",
     "dense_rows",
     "sampled_rows",
     "claim_samples",
     "write_updates",
+    "commit_few_rows",
     "reduce_rows",
     "scale_rows",
 )
@@ -64,8 +66,9 @@ def test_no_kernel_spills(functions):
     ("pattern", "bits"),
     [
         ("dense_rows.*EEELi4E", 128),
-        ("scale_rowsIf.*EEELi4E", 128),
-        ("scale_rowsI[^f].*EEELi4E", 64),
+        ("scale_rowsIfLi4E", 128),
+        ("scale_rowsI13__nv_bfloat16Li8E", 128),
+        ("scale_rowsI6__halfLi4E", 64),  # from float32
     ],
 )
 @pytest.mark.parametrize("operation", ["LDG", "STG"])
@@ -88,6 +91,12 @@ def test_the_sampled_pass_keeps_to_its_allowance_of_static_shared_memory(functio
     allowed = constant("launches.cuh", "kMaxStaticSharedBytes")
     used = {name: f.shared_bytes for name, f in select(functions, "sampled_rows").items()}
     assert {name: size for name, size in used.items() if not 0 < size <= allowed} == {}
+
+
+def test_the_reduction_fences_the_sums_that_its_blocks_exchange(functions):
+    # The emulator runs one block at a time, so it cannot miss a fence.
+    for name, function in select(functions, "reduce_rows").items():
+        assert any(re.match(r"MEMBAR\..*GPU", opcode) for opcode in function.opcodes), name
 
 
 def test_every_fused_pass_can_raise_the_range_assertions(cubins, functions):

@@ -11,18 +11,16 @@ using namespace softtarget;
 
 void solve(Problem& problem, cuda::Stream stream) {
   const int rows = problem.call.batch.rows;
-  cuda::Workspace workspace = {};
-  if (!problem.is_sampled() || problem.call.outputs.loss) {
-    workspace.losses = problem.allocate<float>(rows);
-    workspace.shares = problem.allocate<float>(rows);
-  }
+  const bool has_links = !problem.is_sampled();
+  std::vector<int32_t> memory(cuda::Workspace::words(rows, has_links));
+  const bool needs_memory = has_links || problem.call.outputs.loss;
+  const auto workspace =
+      cuda::Workspace::in(needs_memory ? memory.data() : nullptr, rows, has_links);
   if (problem.is_sampled()) {
     cuda::sampled_pass(problem.sampled_pass(), workspace, stream);
     if (problem.updates.visits) cuda::commit(problem.commit(), stream);
   } else {
-    workspace.previous = problem.allocate<int32_t>(rows);
-    workspace.next = problem.allocate<int32_t>(rows);
-    cuda::dense_pass(problem.dense_pass(), workspace, /*is_linked=*/false, stream);
+    cuda::dense_pass(problem.dense_pass(), workspace, stream);
   }
   if (problem.call.outputs.loss) cuda::backward(problem.backward, stream);
 }

@@ -1,0 +1,107 @@
+// The backward pass, which scales the saved gradient. Usually there is nothing to do.
+//
+// The gradient is taken as one flat array, so that accesses are wide whatever the class count. Each
+// block has a contiguous part of it, and first tests the factors of all that part's rows at once.
+#pragma once
+
+#include "../rule.h"
+#include "memory.cuh"
+
+namespace softtarget::cuda {
+
+constexpr int kBackwardThreads = 256;
+constexpr int kMaxBackwardBlocks = 1024;
+constexpr int kBackwardTile = 4096;        // a part is a multiple of this many elements
+constexpr int kMaxBackwardPart = 1 << 30;  // so that positions in a part fit in 32 bits
+
+struct RowScaling {
+  float factor;
+  bool is_needed;
+};
+
+SOFTTARGET_INLINE RowScaling scaling_of(const Backward& call, int row) {
+  const float scale = call.scale[row], mass = (call.scale + call.rows)[row];
+  const int at = call.upstream_is_per_row ? row : 0;
+  const float factor = weighted(scale, load_value(call.upstream, call.upstream_dtype, at));
+  // The pass has zeroed an ignored row. A row of confidence 0 also has no scale, but has a mass.
+  const bool is_zeroed = scale == 0 && mass == 0;
+  return {factor, call.result != call.gradient || (factor != 1 && !is_zeroed)};
+}
+
+// Where a pack starts, and the factor there.
+struct PackStart {
+  int row, column;
+  float factor;
+};
+
+// The pack may run on into later rows.
+template <typename T, int kWidth>
+SOFTTARGET_INLINE Pack<T, kWidth> scale_pack(const Backward& call,
+                                             const Pack<GradientOf<T>, kWidth>& pack,
+                                             PackStart at) {
+  float values[kWidth];
+  if (at.column + kWidth <= call.classes) {
+    for (int i = 0; i < kWidth; ++i) values[i] = at.factor * static_cast<float>(pack.values[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i, ++at.column) {
+      if (i > 0 && at.column == call.classes)
+        at = {at.row + 1, 0, scaling_of(call, at.row + 1).factor};
+      values[i] = at.factor * static_cast<float>(pack.values[i]);
+    }
+  }
+  return round_to_pack<T>(values);
+}
+
+// Scales `count` elements, a multiple of kWidth, from element `begin` on.
+template <typename T, int kWidth>
+SOFTTARGET_INLINE void scale_range(const Backward& call, int64_t begin, int count) {
+  constexpr int kInFlight = 4, kStride = kBackwardThreads * kWidth;
+  const auto* const from = static_cast<const GradientOf<T>*>(call.gradient) + begin;
+  T* const to = static_cast<T*>(call.result) + begin;
+  const unsigned classes = call.classes;
+  const int first_row = begin / classes;
+  const unsigned first_column = begin - int64_t{first_row} * classes;
+#pragma unroll 1
+  for (int first = threadIdx.x * kWidth; first < count; first += kInFlight * kStride) {
+    PackStart starts[kInFlight];
+    bool is_written[kInFlight];
+#pragma unroll
+    for (int i = 0, at = first; i < kInFlight; ++i, at += kStride) {
+      const unsigned position = first_column + (at < count ? at : first);  // loads need no branch
+      const int row = first_row + position / classes, column = position % classes;
+      const RowScaling scaling = scaling_of(call, row);
+      starts[i] = {row, column, scaling.factor};
+      is_written[i] = at < count && (scaling.is_needed || column + kWidth > call.classes);
+    }
+    // All loads come first: `to` may alias `from`, so the compiler cannot reorder them itself.
+    Pack<GradientOf<T>, kWidth> packs[kInFlight] = {};
+#pragma unroll
+    for (int i = 0, at = first; i < kInFlight; ++i, at += kStride) {
+      if (is_written[i]) packs[i] = load_pack<kWidth>(from + at);
+    }
+#pragma unroll
+    for (int i = 0, at = first; i < kInFlight; ++i, at += kStride) {
+      if (is_written[i]) store_pack(to + at, scale_pack<T>(call, packs[i], starts[i]));
+    }
+  }
+}
+
+template <typename T, int kWidth>
+__global__ void __launch_bounds__(kBackwardThreads, 4) scale_rows(const Backward call, int part) {
+  const int64_t begin = int64_t{blockIdx.x} * part;
+  const int64_t remaining = int64_t{call.rows} * call.classes - begin;
+  const int count = remaining < part ? remaining : part;
+  const int first_row = begin / call.classes, last_row = (begin + count - 1) / call.classes;
+  bool has_work = false;
+  for (int row = first_row + threadIdx.x; row <= last_row; row += kBackwardThreads) {
+    has_work |= scaling_of(call, row).is_needed;
+  }
+  if (!__syncthreads_or(has_work)) return;
+
+  const int tail = count % kWidth;  // only the last part has one
+  scale_range<T, kWidth>(call, begin, count - tail);
+  if (tail > 0) scale_range<T, 1>(call, begin + count - tail, tail);
+}
+
+}  // namespace softtarget::cuda
