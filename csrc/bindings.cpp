@@ -42,10 +42,12 @@ void bind_cuda(py::module_& module) {
   module.def("cuda_dense_pass", [](Handle batch, Handle table, Handle rule, bool record,
                                    Handle outputs, Handle memory, int device, uintptr_t stream) {
     const DenseForward call = from_python::dense_pass(batch, table, rule, record, outputs);
+    if (cuda::has_offset_input(call)) return false;
     const auto workspace =
         cuda::Workspace::in(from_python::address<void>(memory), call.batch.rows, true);
     const py::gil_scoped_release unlocked;
     cuda::dense_pass(call, workspace, {device, reinterpret_cast<void*>(stream)});
+    return true;
   });
   module.def("cuda_sampled_pass",
              [](Handle batch, Handle table, Handle rule, Handle seeds, Handle updates,

@@ -58,7 +58,7 @@ def cuda_dense_pass(
     device: int,
     stream: int,
     /,
-) -> None: ...
+) -> bool: ...  # False, with nothing launched, if an input starts inside a pack
 def cuda_sampled_pass(
     batch: Batch,
     table: SampledTensors,

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "../operands.h"
+#include "alignment.h"
 #include "workspace.h"
 
 namespace softtarget::cuda {

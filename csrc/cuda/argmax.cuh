@@ -10,9 +10,8 @@ namespace softtarget::cuda {
 
 class ArgMax {
  public:
-  // A thread must add its classes in ascending order.
   SOFTTARGET_INLINE void add(float probability, int at) {
-    if (probability > max_) max_ = probability, at_ = at;
+    if (probability > max_ || (probability == max_ && at < at_)) max_ = probability, at_ = at;
   }
 
   template <typename Group>

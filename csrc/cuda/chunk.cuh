@@ -1,19 +1,11 @@
-// One thread's part of a chunk of a row in the dense kernel, held in registers.
+// One thread's part of a chunk of a row in the dense kernel.
 #pragma once
 
 #include "../rule.h"
 #include "argmax.cuh"
-#include "memory.cuh"
-#include "tiling.cuh"
+#include "chunk_logits.cuh"
 
 namespace softtarget::cuda {
-
-// An optimisation barrier. Without it the compiler keeps values derived from the thread's position,
-// such as each class's label, live from one sweep to the next, and spills registers.
-SOFTTARGET_INLINE int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
 
 // One visit to one row.
 struct RowView {
@@ -32,24 +24,25 @@ struct RowView {
 template <typename T, typename Tiling, bool kHasOptions>
 class Chunk {
  public:
-  // No loaded value is used here, so all of the chunk's loads are in flight at once.
+  // All of the chunk's loads are in flight before any is waited for.
   SOFTTARGET_INLINE Chunk(const RowView& row, int first)
       : row_(row), first_(first), remaining_(row.call.batch.classes - first) {
     const T* const logits = static_cast<const T*>(row.call.batch.logits) + row.batch_offset + first;
+    logits_.start_loading(logits, remaining_);
     const int stored_remaining = row.visit.reads_table ? remaining_ : 0;
     Tiling::for_each_pack([&](int pack, int offset) {
-      logits_[pack] = filled_pack<kWidth, T>(-INFINITY);
       stored_[pack] = {};
-      if (offset < remaining_) logits_[pack] = load_pack<kWidth>(logits + offset);
       if (offset < stored_remaining)
         stored_[pack] = load_pack<kWidth>(row.average + first + offset);
     });
+    logits_.finish_loading(logits, remaining_);
   }
 
   SOFTTARGET_INLINE float max_logit() const {
     float largest = -FLT_MAX;
-    Tiling::for_each_pack([&](int pack, int) {
-      for (const T logit : logits_[pack].values) largest = fmaxf(largest, logit);
+    Tiling::for_each_pack([&](int pack, int offset) {
+      const Pack<T, kWidth> logits = logits_.logits(pack, offset);
+      for (const T logit : logits.values) largest = fmaxf(largest, logit);
     });
     return largest;
   }
@@ -63,17 +56,22 @@ class Chunk {
     });
   }
 
-  // The sums of rule.h over `logit - shift`. The exponentials are kept for write().
+  // The sums of rule.h over `logit - shift`. It must come before write().
   SOFTTARGET_INLINE RowSums<float> exponentiate(float shift) {
+    shift_ = shift;
+    logits_.start_sweep();
     RowSums<float> sums = {};
     Tiling::for_each_pack([&](int pack, int offset) {
-      float shifted[kWidth];
+      const Pack<T, kWidth> logits = logits_.logits(pack, offset);
+      Pack<float, kWidth> shifted, exps;
       for (int i = 0; i < kWidth; ++i) {
-        shifted[i] = static_cast<float>(logits_[pack].values[i]) - shift;
-        exps_[pack].values[i] = __expf(shifted[i]);
+        shifted.values[i] = static_cast<float>(logits.values[i]) - shift;
+        exps.values[i] = __expf(shifted.values[i]);
       }
-      for_each_column(pack, offset,
-                      [&](int i, auto column) { sums.add(row_.visit.target, column, shifted[i]); });
+      logits_.keep_exps(pack, exps);
+      for_each_column(pack, offset, offset < remaining_, exps, [&](int i, auto column) {
+        sums.add(row_.visit.target, column, shifted.values[i]);
+      });
     });
     return sums;
   }
@@ -82,6 +80,7 @@ class Chunk {
   SOFTTARGET_INLINE float write(const RowResult& result) {
     first_ = opaque(first_);
     remaining_ = opaque(remaining_);
+    logits_.start_sweep();
     auto* const gradients = static_cast<GradientOf<T>*>(row_.call.outputs.gradient);
     const float scale = result.is_finite ? row_.scale : NAN;
     const int average_remaining = row_.visit.writes_table && result.is_finite ? remaining_ : 0;
@@ -90,15 +89,22 @@ class Chunk {
     float max_average = 0;
     Tiling::for_each_pack([&](int pack, int offset) {
       Pack<float, kWidth> average;
-      Pack<GradientOf<T>, kWidth> gradient;
-      for_each_column(pack, offset, [&](int i, auto column) {
-        average.values[i] = result.mix(row_.visit.average, column);
-        gradient.values[i] = result.gradient(row_.visit.target, scale, column);
-        max_average = fmaxf(max_average, average.values[i]);
-      });
+      float gradient[kWidth];
+      // Without options, a class past the end can pass for one of probability 0, which has the
+      // least average. That saves a test for each pack.
+      const bool is_inside = !kHasOptions || offset < remaining_;
+      for_each_column(pack, offset, is_inside, logits_.exps(pack, offset, shift_),
+                      [&](int i, auto column) {
+                        average.values[i] = result.mix(row_.visit.average, column);
+                        gradient[i] = result.gradient(row_.visit.target, scale, column);
+                        max_average = fmaxf(max_average, average.values[i]);
+                      });
+      logits_.store_gradient(own_gradient, gradient_remaining, offset,
+                             round_to_pack<GradientOf<T>>(gradient));
       if (offset < average_remaining) store_pack(row_.average + first_ + offset, average);
-      if (offset < gradient_remaining) store_pack(own_gradient + offset, gradient);
     });
+    max_average = computed_now(max_average);
+    logits_.finish_storing(own_gradient, gradient_remaining);
     return max_average;
   }
 
@@ -106,9 +112,9 @@ class Chunk {
   static constexpr int kWidth = Tiling::kWidth;
 
   template <typename Step>
-  SOFTTARGET_INLINE void for_each_column(int pack, int offset, Step step) const {
+  SOFTTARGET_INLINE void for_each_column(int pack, int offset, bool is_inside,
+                                         const Pack<float, kWidth>& exps, Step step) const {
     const float floor = row_.constants.floor, label_scale = row_.constants.label_scale;
-    const bool is_inside = offset < remaining_;
     Pack<float, kWidth> label, weight = filled_pack<kWidth>(1.0f);
     for (int i = 0; i < kWidth; ++i) {
       label.values[i] = row_.label - first_ == offset + i ? floor + label_scale
@@ -124,7 +130,7 @@ class Chunk {
     }
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      const float exp = exps_[pack].values[i], stored = stored_[pack].values[i];
+      const float exp = exps.values[i], stored = stored_[pack].values[i];
       if constexpr (kHasOptions) {
         step(i, Column<float, float>{exp, stored, label.values[i], weight.values[i]});
       } else {
@@ -135,8 +141,9 @@ class Chunk {
 
   const RowView& row_;
   int first_, remaining_;
-  Pack<T, kWidth> logits_[Tiling::kPacks];
-  Pack<float, kWidth> exps_[Tiling::kPacks], stored_[Tiling::kPacks];
+  float shift_;
+  ChunkLogits<T, Tiling> logits_;
+  Pack<float, kWidth> stored_[Tiling::kPacks];
 };
 
 }  // namespace softtarget::cuda

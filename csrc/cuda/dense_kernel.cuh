@@ -1,7 +1,7 @@
 // The fused pass over a dense table: update, blend, loss and gradient, one thread group to a row.
 //
-// A group sweeps its row twice, for the sums of rule.h and then to write. A row that fits in the
-// group's registers is read from memory once; a longer one is read again, mostly from the cache.
+// A group sweeps its row twice, for the sums of rule.h and then to write. It holds the row's first
+// chunk between the sweeps, so only later chunks are read again, mostly from the cache.
 #pragma once
 
 #include "../label_check.h"
@@ -20,29 +20,35 @@ namespace softtarget::cuda {
 template <typename T, typename Tiling, bool kHasOptions>
 SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average, ArgMax& argmax) {
   using Group = typename Tiling::Group;
-  int first = opaque(Tiling::first_class());
-  if constexpr (Tiling::kFitsInRegisters) {
-    Chunk<T, Tiling, kHasOptions> whole(row, first);
+  using RowChunk = Chunk<T, Tiling, kHasOptions>;
+  const int first = opaque(Tiling::first_class());
+  if constexpr (Tiling::kIsOneChunk) {
+    RowChunk whole(row, first);
     if (row.needs_argmax) whole.add_probabilities(argmax);
     const RowSums<float> sums = whole.exponentiate(Group::max(whole.max_logit()));
     const RowResult result = finish_in_group<Group>(row.visit.target, sums);
     max_average = whole.write(result);
     return result;
   } else {
+    // Backwards and then forwards, because what was read last is the likeliest to be in L2.
+    const int last = Tiling::last_chunk_of_warp(row.call.batch.classes);
     RunningSums running;
 #pragma unroll 1
-    for (; first < row.call.batch.classes; first += Tiling::chunk_size()) {
-      Chunk<T, Tiling, kHasOptions> chunk(row, first);
+    for (int number = last; number > 0; --number) {
+      RowChunk chunk(row, first + number * Tiling::chunk_size());
       if (row.needs_argmax) chunk.add_probabilities(argmax);
       running.raise_max(fmaxf(running.max, chunk.max_logit()));
       running.sums.add(chunk.exponentiate(running.max));
     }
-    running.raise_max(Group::max(running.max));
+    RowChunk held(row, first);
+    if (row.needs_argmax) held.add_probabilities(argmax);
+    running.raise_max(Group::max(fmaxf(running.max, held.max_logit())));
+    running.sums.add(held.exponentiate(running.max));
     const RowResult result = finish_in_group<Group>(row.visit.target, running.sums);
-    // Backwards, because the chunks that were read last are the likeliest to be in L2.
+    max_average = held.write(result);
 #pragma unroll 1
-    for (first -= Tiling::chunk_size(); first >= 0; first -= Tiling::chunk_size()) {
-      Chunk<T, Tiling, kHasOptions> chunk(row, first);
+    for (int number = 1; number <= last; ++number) {
+      RowChunk chunk(row, first + number * Tiling::chunk_size());
       chunk.exponentiate(running.max);
       max_average = fmaxf(max_average, chunk.write(result));
     }

@@ -45,31 +45,12 @@ LaunchShape group_per_row(int rows, int classes, int max_threads = Tiling::kMaxG
   return {divide_up(rows, groups), size, groups};
 }
 
-inline bool is_pack_aligned(const void* values, DType dtype = DType::kFloat32) {
-  return reinterpret_cast<uintptr_t>(values) % (kWidePack * (dtype == DType::kFloat32 ? 4 : 2)) ==
-         0;
-}
-
 // Calls function(a value of the type).
 template <typename Function>
 void with_type(DType dtype, Function function) {
   if (dtype == DType::kFloat32) function(float{});
   if (dtype == DType::kBFloat16) function(__nv_bfloat16{});
   if (dtype == DType::kFloat16) function(__half{});
-}
-
-// Calls function(a value of the logits' type, a Tiling), with the first config that holds
-// `classes`, or else the last.
-template <typename Config, typename... Longer, typename Function>
-void with_tiling(DType dtype, int classes, bool is_aligned, Function function) {
-  if constexpr (sizeof...(Longer) > 0) {
-    if (classes > Config::kMaxClasses)
-      return with_tiling<Longer...>(dtype, classes, is_aligned, function);
-  }
-  with_type(dtype, [&](auto type) {
-    if (is_aligned && classes % kWidePack == 0) return function(type, Tiling<Config, kWidePack>{});
-    function(type, Tiling<Config, 1>{});
-  });
 }
 
 template <typename Launch>
@@ -95,20 +76,26 @@ void launch_reduction(const Forward& call, const Workspace& workspace, const Lau
   launch(reduce_rows, LaunchShape{spans, threads, 1}, call, workspace, spans);
 }
 
-template <bool kHasOptions, typename... Configs, typename Launch>
+// With the first config that holds a row, or else the last.
+template <typename T, bool kHasOptions, typename Config, typename... Longer, typename Launch>
 void launch_dense_rows(const DenseForward& call, const Workspace& workspace, bool is_chained,
                        const Launch& launch) {
   const Batch& batch = call.batch;
-  const bool is_aligned = is_pack_aligned(batch.logits, batch.dtype) &&
-                          is_pack_aligned(batch.probabilities) &&
-                          is_pack_aligned(call.rule.weight) && is_pack_aligned(call.table.ema) &&
-                          is_pack_aligned(call.outputs.gradient);
-  with_tiling<Configs...>(batch.dtype, batch.classes, is_aligned, [&](auto type, auto tiling) {
-    using Chosen = decltype(tiling);
-    const LaunchShape shape = group_per_row<Chosen>(batch.rows, batch.classes);
-    launch(dense_rows<decltype(type), Chosen, kHasOptions>, shape, call, constants_of(call),
-           workspace, is_chained);
-  });
+  if constexpr (sizeof...(Longer) > 0) {
+    if (batch.classes > Config::kMaxClasses)
+      return launch_dense_rows<T, kHasOptions, Longer...>(call, workspace, is_chained, launch);
+  }
+  using Wide = Tiling<Config, kWidePack>;
+  const bool is_wide = batch.classes % kWidePack == 0 && !has_offset_input(call) &&
+                       is_pack_aligned(call.outputs.gradient);
+  LaunchShape shape = group_per_row<Wide>(batch.rows, batch.classes);
+  if constexpr (Config::kIsStaged) {
+    constexpr int kWarpBytes = StagedLogits<T, Wide>::kWarpBytes;
+    static_assert(Wide::kMaxBlockSize / kWarp * kWarpBytes + kMaxStaticSharedBytes <= 48 * 1024);
+    shape.shared_bytes = shape.group_size * shape.groups_per_block / kWarp * kWarpBytes;
+  }
+  launch(is_wide ? dense_rows<T, Wide, kHasOptions> : dense_rows<T, Tiling<Config, 1>, kHasOptions>,
+         shape, call, constants_of(call), workspace, is_chained);
 }
 
 template <typename Launch>
@@ -116,13 +103,20 @@ void launch_dense_pass(const DenseForward& call, const Workspace& workspace, con
   const Batch& batch = call.batch;
   const bool is_chained = call.rule.action != Action::kRead && batch.rows > 1;
   launch_preparation(call, workspace, is_chained, launch);
-  if (batch.rows > 0 && (call.rule.weight || batch.probabilities)) {
-    launch_dense_rows<true, ShortOptionRows, BlockOptionRows, ChunkedRows>(call, workspace,
-                                                                           is_chained, launch);
-  } else if (batch.rows > 0) {
-    launch_dense_rows<false, ShortRows, WarpRows, BlockRows, ChunkedRows>(call, workspace,
-                                                                          is_chained, launch);
-  }
+  with_type(batch.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (batch.rows == 0) return;
+    if (call.rule.weight || batch.probabilities) {
+      launch_dense_rows<T, true, ShortOptionRows, BlockOptionRows, LongOptionRows>(
+          call, workspace, is_chained, launch);
+    } else if constexpr (sizeof(T) == 2) {
+      launch_dense_rows<T, false, ShortRows, WarpRows, StagedRows, Staged<LongRows>>(
+          call, workspace, is_chained, launch);
+    } else {
+      launch_dense_rows<T, false, ShortRows, WarpRows, BlockRows, LongRows>(call, workspace,
+                                                                            is_chained, launch);
+    }
+  });
   launch_reduction(call, workspace, launch);
 }
 

@@ -8,17 +8,12 @@
 #include <type_traits>
 
 #include "../inline.h"
-#include "../operands.h"
+#include "alignment.h"
 
 namespace softtarget::cuda {
 
 template <typename T>
 using GradientOf = std::conditional_t<std::is_same_v<T, __half>, float, T>;
-
-constexpr int kMaxPackBytes = 16;  // the widest access
-
-// The dense kernel's pack, in every type: as many classes as one access to the table holds.
-constexpr int kWidePack = kMaxPackBytes / sizeof(float);
 
 // As many values of the gradient as one access holds.
 template <typename T>

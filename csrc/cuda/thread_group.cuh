@@ -80,4 +80,11 @@ struct ThreadGroup {
   }
 };
 
+// One whole warp of a group.
+struct Warp {
+  SOFTTARGET_INLINE static int size() { return kWarp; }
+  SOFTTARGET_INLINE static unsigned thread_rank() { return threadIdx.x % kWarp; }
+  SOFTTARGET_INLINE static void sync() { __syncwarp(~0u); }
+};
+
 }  // namespace softtarget::cuda

@@ -8,12 +8,18 @@ namespace softtarget::cuda {
 
 // A kernel's configuration for a range of row lengths. kMinBlocks is the second argument of
 // __launch_bounds__, which caps a thread's registers.
-template <int kLaneCount, int kClassesPerThread, int kThreads, int kBlocks, bool kIsOneChunk = true>
+template <int kLaneCount, int kClassesPerThread, int kThreads, int kBlocks, bool kFits = true>
 struct TileConfig {
   static constexpr int kLanes = kLaneCount, kPerThread = kClassesPerThread;
   static constexpr int kMaxGroupSize = kThreads, kMinBlocks = kBlocks;
-  static constexpr bool kFitsInRegisters = kIsOneChunk;
+  static constexpr bool kIsOneChunk = kFits, kIsStaged = false;
   static constexpr int kMaxClasses = kMaxGroupSize * kPerThread;
+};
+
+// 16-bit logits wait in shared memory: see chunk_logits.cuh.
+template <typename Config>
+struct Staged : Config {
+  static constexpr bool kIsStaged = true;
 };
 
 // "Option" configs serve class weights and probability targets, which need more registers.
@@ -24,7 +30,9 @@ using ShortOptionRows =   TileConfig<8,     16,               8,     4>;
 using WarpRows =          TileConfig<kWarp, 16,               32,    5>;         // to 512
 using BlockRows =         TileConfig<kWarp, 32,               512,   1>;         // to 16,384
 using BlockOptionRows =   TileConfig<kWarp, 16,               512,   1>;         // to 8,192
-using ChunkedRows =       TileConfig<kWarp, 16,               512,   1, false>;  // any length
+using StagedRows = Staged<TileConfig<kWarp, 32,               704,   1>>;        // to 22,528
+using LongRows =          TileConfig<kWarp, 32,               512,   1, false>;  // any length
+using LongOptionRows =    TileConfig<kWarp, 16,               512,   1, false>;
 using SampledRows =       TileConfig<kWarp, 16,               384,   2, false>;  // any length
 using SampledOptionRows = TileConfig<kWarp, 8,                384,   2, false>;
 // clang-format on
@@ -57,6 +65,12 @@ struct Tiling : Config {
   SOFTTARGET_INLINE static int first_class(unsigned rank = Group::thread_rank()) {
     const int warp = rank / Config::kLanes, lane = rank % Config::kLanes;
     return warp * Config::kLanes * Config::kPerThread + lane * kWidth;
+  }
+
+  // The last chunk in which this thread's warp has a class, in a row of more than one chunk.
+  SOFTTARGET_INLINE static int last_chunk_of_warp(int classes) {
+    const int warp_first = first_class(Group::thread_rank() / Config::kLanes * Config::kLanes);
+    return (classes - 1 - warp_first) / chunk_size();
   }
 
   // The `item`th of a thread's classes, counting on through the chunks.

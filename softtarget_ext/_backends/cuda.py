@@ -32,10 +32,12 @@ class CudaBackend:
     ) -> None:
         words = native.module.cuda_workspace_words(batch.samples.numel(), True)
         workspace = table.visits.new_empty(words)
+        launch, stream = native.module.cuda_dense_pass, self._stream(workspace)
+        if launch(batch, table, rule, record, outputs, workspace, *stream):
+            return
         batch, aligned_table, rule = aligned(batch, table, rule)
-        native.module.cuda_dense_pass(
-            batch, aligned_table, rule, record, outputs, workspace, *self._stream(workspace)
-        )
+        if not launch(batch, aligned_table, rule, record, outputs, workspace, *stream):
+            raise RuntimeError("the allocator returned memory that is not aligned to 16 bytes")
         if record and aligned_table.ema is not table.ema:
             table.ema.copy_(aligned_table.ema)
 

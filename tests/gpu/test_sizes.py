@@ -37,6 +37,7 @@ def room_for_ten_gigabytes():
     [
         (4096, 1000, torch.bfloat16),
         (4096, 1001, torch.float32),  # rows that no wide access fits
+        (4096, 1001, torch.bfloat16),
         (1024, 8192, torch.float32),
         (512, 21841, torch.float16),
         (512, 50257, torch.bfloat16),
@@ -62,7 +63,16 @@ def test_large_batches_match_the_torch_backend(backend, draws, rows, classes, dt
 
 # compute-sanitizer sees races in shared memory only. One in the table shows here.
 @pytest.mark.parametrize(
-    ("rows", "classes"), [(256, 10), (256, 4096), (8192, 10), (4096, 1000), (1024, 8192), (512, 21841), (SPANNING_ROWS, 10)]
+    ("rows", "classes"),
+    [
+        (256, 10),
+        (256, 4096),
+        (8192, 10),
+        (4096, 1000),
+        (1024, 8192),
+        (512, 21841),
+        (SPANNING_ROWS, 10),
+    ],
 )
 def test_batches_full_of_repeated_samples_always_give_the_same_bits(backend, draws, rows, classes):
     samples = rows // 32

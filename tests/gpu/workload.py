@@ -21,6 +21,8 @@ CASES = [
     (19, 1000, torch.bfloat16, 0, {"reduction": "sum"}),
     (9, 1001, torch.float32, 0, {"weight": torch.ones(1001), "label_smoothing": 0.1}),
     (5, 4100, torch.float32, 3, {}),
+    (9, 1001, torch.bfloat16, 3, {}),
+    (5, 21841, torch.float16, 0, {}),
     (5, 40000, torch.bfloat16, 0, {}),
     (1, 1, torch.float32, 0, {"draws": 1}),
     (600, 10, torch.float32, 0, {"draws": 5}),

@@ -20,6 +20,13 @@ def dense_boundaries() -> list[int]:
     return sorted({int(per_thread) * int(threads) for per_thread, threads in rows})
 
 
+def staged_boundary() -> int:
+    """The longest row of 16-bit logits that the dense kernel reads only once."""
+    found = re.search(r"Staged<TileConfig<\w+, +(\d+), +(\d+),", _read("tiling.cuh"))
+    assert found, "tiling.cuh has no staged tiling"
+    return int(found[1]) * int(found[2])
+
+
 def sampled_boundaries(item_size: int) -> list[int]:
     """The longest row that one warp takes, and the longest that an H100's shared memory holds."""
     lanes = constant("thread_group.cuh", "kWarp")

@@ -36,6 +36,9 @@ inline const emulator::Extent& blockDim = emulator::block_extent;
 #define __expf(x) exp2f((x) * 1.44269504f)
 #define __fdividef(a, b) ((a) * (1 / (b)))
 
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+
 // Accesses with cache hints.
 template <typename T>
 T __ldcs(const T* from) {

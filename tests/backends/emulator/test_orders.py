@@ -30,7 +30,7 @@ def test_every_order_gives_the_same_bits(monkeypatch, rows, classes, draws):
     results = []
     for order in ORDERS:
         monkeypatch.setitem(_backends.BACKENDS, "cuda", emulated_backend(order))
-        # Only here does one row end with the very reduction that its sample's next row starts with.
+        # This variant makes the most reductions, and each must wait for the one before it.
         criterion = SoftTargetLoss.self_adaptive(
             rows // 3, classes, burn_in=0, beta=0.5, draws=draws, backend="cuda"
         )

@@ -77,19 +77,36 @@ def test_a_pack_of_classes_moves_in_one_access(functions, pattern, bits, operati
     assert [name for name, f in wide.items() if max(f.access_bits(operation)) < bits] == []
 
 
+def copies_16_bytes_to_shared_memory(name, function):
+    # By an asynchronous copy, which sm_75 makes through registers.
+    copy = ("LDG", "STS") if name.startswith("sm_75 ") else ("LDGSTS",)
+    return all(128 in function.access_bits(operation) for operation in copy)
+
+
+@pytest.mark.parametrize("mangled_type", ["13__nv_bfloat16", "6__half"])
+def test_the_dense_pass_moves_16_bit_rows_16_bytes_at_a_time(functions, mangled_type):
+    for name, function in select(functions, f"dense_rowsI{mangled_type}.*Staged").items():
+        assert copies_16_bytes_to_shared_memory(name, function), name
+        if "bfloat16" in mangled_type:  # a float32 gradient does not go through shared memory
+            assert 128 in function.access_bits("LDS"), name
+
+
+def test_24_warps_of_a_16_bit_dense_pass_fit_on_a_multiprocessor(functions):
+    one_chunk = select(functions, r"dense_rows.*StagedINS0_10TileConfigI(Li\d+E)+Lb1E")
+    assert {name: f.registers for name, f in one_chunk.items() if f.registers > 80} == {}
+
+
 @pytest.mark.parametrize("mangled_type", ["f", "13__nv_bfloat16", "6__half"])
 def test_the_sampled_pass_moves_16_bytes_in_one_access(functions, mangled_type):
     for name, function in select(functions, f"sampled_rowsI{mangled_type}").items():
-        # Logits reach shared memory by an asynchronous copy, which sm_75 makes through registers.
-        copy = ("LDG", "STS") if name.startswith("sm_75 ") else ("LDGSTS",)
-        assert all(128 in function.access_bits(operation) for operation in copy), name
+        assert copies_16_bytes_to_shared_memory(name, function), name
         # Evict-first tells the gradient's stores from those that zero an ignored row.
         assert any(re.match(r"STG\.E\.EF\.128", opcode) for opcode in function.opcodes), name
 
 
-def test_the_sampled_pass_keeps_to_its_allowance_of_static_shared_memory(functions):
+def test_each_pass_keeps_to_its_allowance_of_static_shared_memory(functions):
     allowed = constant("launches.cuh", "kMaxStaticSharedBytes")
-    used = {name: f.shared_bytes for name, f in select(functions, "sampled_rows").items()}
+    used = {name: f.shared_bytes for name, f in select(functions, "Staged|sampled_rows").items()}
     assert {name: size for name, size in used.items() if not 0 < size <= allowed} == {}
 
 
