@@ -5,7 +5,7 @@
 #include "cpu/driver.h"
 #include "cuda/api.h"
 #include "from_python.h"
-#include "usual_operands.h"
+#include "usual_call.h"
 
 namespace softtarget {
 namespace {
@@ -20,14 +20,44 @@ auto cpu_method(Call (*read)(Arguments...), void (cpu::Driver::*run)(const Call&
   };
 }
 
+py::object cpu_usual_forward(const cpu::Driver& driver, py::handle logits, py::handle labels,
+                             py::handle samples, py::tuple table, py::handle rates,
+                             py::handle weight, py::handle options, int64_t classes) {
+  const usual::Arguments given = {logits, labels, samples, table, rates, weight, options, classes};
+  const std::optional<usual::Operands> operands = usual::forward_operands(given);
+  if (!operands) return py::none();
+  usual::Call call(given, *operands);
+  if (operands->dense.ema) {
+    const py::gil_scoped_release unlocked;
+    driver.dense_pass(call.dense_pass());
+  } else {
+    const auto [pass, commit] = call.sampled_pass_and_commit();
+    const py::gil_scoped_release unlocked;
+    driver.sampled_pass(pass);
+    driver.commit(commit);
+  }
+  return call.result();
+}
+
+py::object cpu_usual_backward(const cpu::Driver& driver, py::handle logits, py::handle gradient,
+                              py::handle factors, py::handle upstream, bool may_overwrite) {
+  return usual::backward(logits, gradient, factors, upstream, may_overwrite,
+                         [&](const Backward& call) { driver.backward(call); });
+}
+
 void bind_cpu(py::module_& module) {
   module.def("instruction_sets", &cpu::instruction_sets);
   py::class_<cpu::Driver>(module, "CpuKernels", py::module_local())
-      .def(py::init([](const std::string& instruction_set, uintptr_t parallel_for) {
-        return cpu::Driver(instruction_set, reinterpret_cast<cpu::ParallelFor>(parallel_for));
-      }))
+      .def(py::init(
+          [](const std::string& instruction_set, uintptr_t parallel_for, bool tiles_short_rows) {
+            return cpu::Driver(instruction_set, reinterpret_cast<cpu::ParallelFor>(parallel_for),
+                               tiles_short_rows);
+          }))
+      .def("usual_forward", cpu_usual_forward)
+      .def("usual_backward", cpu_usual_backward)
       .def("dense_pass", cpu_method(from_python::dense_pass, &cpu::Driver::dense_pass))
       .def("sampled_pass", cpu_method(from_python::sampled_pass, &cpu::Driver::sampled_pass))
+      .def("transpose", cpu_method(from_python::transposition, &cpu::Driver::transpose))
       .def("commit", cpu_method(from_python::commit, &cpu::Driver::commit))
       .def("backward", cpu_method(from_python::backward, &cpu::Driver::backward));
 }
@@ -83,8 +113,7 @@ void bind_cuda(py::module_& module) { module.attr("cuda_architectures") = ""; }
 PYBIND11_MODULE(_native, module) {
   softtarget::Torch::get();
   module.attr("compiler") = SOFTTARGET_COMPILER;
-  module.def("is_usual_forward", &softtarget::usual::forward);
-  module.def("is_usual_backward", &softtarget::usual::backward);
+  module.def("is_usual_transposition", &softtarget::usual::transposition);
   softtarget::bind_cpu(module);
   softtarget::bind_cuda(module);
 }

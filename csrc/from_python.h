@@ -42,10 +42,10 @@ inline Batch batch(py::handle from) {
   return to;
 }
 
-inline Rule rule(py::handle from, py::handle options, Action action) {
+inline Rule rule(const float* rates, const float* weight, py::handle options, Action action) {
   Rule to = {};
-  to.rates = address<float>(SOFTTARGET_FIELD(from, rates));
-  to.weight = address<float>(SOFTTARGET_FIELD(from, weight));
+  to.rates = rates;
+  to.weight = weight;
   to.burn_in = SOFTTARGET_FIELD(options, burn_in).cast<int>();
   to.update_every = SOFTTARGET_FIELD(options, update_every).cast<int>();
   to.ignore_index = SOFTTARGET_FIELD(options, ignore_index).cast<int64_t>();
@@ -57,18 +57,21 @@ inline Rule rule(py::handle from, py::handle options, Action action) {
   return to;
 }
 
+inline Reduction reduction(py::handle options) {
+  const py::object name = SOFTTARGET_FIELD(options, reduction);
+  if (equals(name, "mean")) return Reduction::kMean;
+  return equals(name, "sum") ? Reduction::kSum : Reduction::kNone;
+}
+
 inline Outputs outputs(py::handle from, py::handle options) {
   Outputs to = {};
   if (from.is_none()) return to;
   const TensorView loss = view_of(SOFTTARGET_FIELD(from, loss));
-  const py::object reduction = SOFTTARGET_FIELD(options, reduction);
   to.loss = address<void>(loss);
   to.gradient = address<void>(SOFTTARGET_FIELD(from, gradient));
   to.factors = address<float>(SOFTTARGET_FIELD(from, factors));
   to.loss_dtype = dtype(loss);
-  to.reduction = equals(reduction, "mean")  ? Reduction::kMean
-                 : equals(reduction, "sum") ? Reduction::kSum
-                                            : Reduction::kNone;
+  to.reduction = reduction(options);
   return to;
 }
 
@@ -78,7 +81,10 @@ inline Forward forward(py::handle given_batch, py::handle given_rule, bool recor
   const Action action = SOFTTARGET_FIELD(given_batch, target).is_none() ? Action::kObserve
                         : record                                        ? Action::kRecord
                                                                         : Action::kRead;
-  return {batch(given_batch), rule(given_rule, options, action), outputs(given_outputs, options)};
+  const float* const rates = address<float>(SOFTTARGET_FIELD(given_rule, rates));
+  const float* const weight = address<float>(SOFTTARGET_FIELD(given_rule, weight));
+  return {batch(given_batch), rule(rates, weight, options, action),
+          outputs(given_outputs, options)};
 }
 
 inline LabelCheck label_check(py::handle table) {
@@ -121,6 +127,16 @@ inline SampledForward sampled_pass(py::handle batch, py::handle table, py::handl
 inline Commit commit(py::handle samples, py::handle pending, py::handle table) {
   return {address<int64_t>(samples), static_cast<int>(view_of(samples).shape[0]), updates(pending),
           sampled_table(table)};
+}
+
+inline Transposition transposition(py::handle from, py::handle to) {
+  const TensorView view = view_of(from);
+  return {address<void>(view),
+          address<void>(to),
+          static_cast<int>(view.shape[0]),
+          static_cast<int>(view.shape[1]),
+          static_cast<int>(view.shape[2]),
+          dtype(view)};
 }
 
 inline Backward backward(py::handle gradient, py::handle factors, py::handle upstream,

@@ -104,6 +104,13 @@ struct Commit {
   SampledTable table;
 };
 
+struct Transposition {
+  const void* from;  // [matrices, rows, columns]
+  void* to;          // [matrices, columns, rows]
+  int matrices, rows, columns;
+  DType dtype;
+};
+
 struct Backward {
   const void* gradient;  // as the forward pass left it
   const float* scale;    // [rows]

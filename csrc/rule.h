@@ -3,7 +3,8 @@
 // The new average and the target are both linear in the stored average, the prediction and the
 // label. So the schedule comes down to six coefficients (plan_visit), one sweep over the row
 // gathers every sum that the loss needs (RowSums), and a second sweep writes the row out
-// (RowResult). `V` is float on a GPU and a vector of floats on a CPU.
+// (RowResult). `V` holds a value for each class and `S` one for each row. Both are float on a GPU.
+// On a CPU `V` is a vector, and so is `S` where each of its lanes has a row of its own.
 #pragma once
 
 #include <math.h>
@@ -17,9 +18,11 @@
 namespace softtarget {
 
 // stored * (the table's row) + prediction * softmax(logits) + label * (the smoothed label)
-struct Mix {
-  float stored, prediction, label;
+template <typename S>
+struct MixOf {
+  S stored, prediction, label;
 };
+using Mix = MixOf<float>;
 
 struct Visit {
   Mix average;  // the sample's average after this visit
@@ -105,8 +108,9 @@ template <typename V>
 struct RowSums {
   V exp, fixed_mass, fixed_dot, live_mass, live_dot;
 
-  template <typename Weight>
-  SOFTTARGET_INLINE void add(const Mix& target, const Column<V, Weight>& column, V shifted_logit) {
+  template <typename S, typename Weight>
+  SOFTTARGET_INLINE void add(const MixOf<S>& target, const Column<V, Weight>& column,
+                             V shifted_logit) {
     const V fixed = column.weight * (target.stored * column.stored + target.label * column.label);
     const V live = column.weight * column.exp;
     exp += column.exp;
@@ -125,40 +129,45 @@ struct RowSums {
   }
 };
 
-struct RowResult {
-  float sum;          // of the exponentials
-  float inverse_sum;  // turns Column::exp into a probability
-  float mass;
-  float dot;
-  bool is_finite;
+template <typename S>
+struct RowResultOf {
+  S sum;          // of the exponentials
+  S inverse_sum;  // turns Column::exp into a probability
+  S mass;
+  S dot;
+  decltype(S{} == S{}) is_finite;
 
   // Neither term is negative, so nothing cancels.
-  SOFTTARGET_INLINE float loss() const { return is_finite ? mass * logf(sum) - dot : NAN; }
+  SOFTTARGET_INLINE S loss(S log_of_sum) const { return mass * log_of_sum - dot; }
+  SOFTTARGET_INLINE S loss() const { return is_finite ? loss(logf(sum)) : NAN; }
 
   template <typename V, typename Weight>
-  SOFTTARGET_INLINE V mix(const Mix& of, const Column<V, Weight>& column) const {
+  SOFTTARGET_INLINE V mix(const MixOf<S>& of, const Column<V, Weight>& column) const {
     return of.stored * column.stored + (of.prediction * inverse_sum) * column.exp +
            of.label * column.label;
   }
 
   // scale * (mass * p - w t). The scale goes into the coefficients, which the whole row shares.
   template <typename V, typename Weight>
-  SOFTTARGET_INLINE V gradient(const Mix& target, float scale,
+  SOFTTARGET_INLINE V gradient(const MixOf<S>& target, float scale,
                                const Column<V, Weight>& column) const {
-    const Mix scaled = {scale * target.stored, scale * target.prediction, scale * target.label};
+    const MixOf<S> scaled = {scale * target.stored, scale * target.prediction,
+                             scale * target.label};
     return (scale * mass * inverse_sum) * column.exp - column.weight * mix(scaled, column);
   }
 };
+using RowResult = RowResultOf<float>;
 
-SOFTTARGET_INLINE RowResult finish_row(const Mix& target, const RowSums<float>& sums) {
-  RowResult row;
+template <typename S>
+SOFTTARGET_INLINE RowResultOf<S> finish_row(const MixOf<S>& target, const RowSums<S>& sums) {
+  RowResultOf<S> row;
   row.sum = sums.exp;
-  row.inverse_sum = 1 / sums.exp;
-  const float live = target.prediction * row.inverse_sum;
+  row.inverse_sum = 1.0f / sums.exp;
+  const S live = target.prediction * row.inverse_sum;
   row.mass = sums.fixed_mass + live * sums.live_mass;
   row.dot = sums.fixed_dot + live * sums.live_dot;
   // A maximum drops NaN. The mass does not: NaN, +inf, a row of -inf and a NaN target all spoil it.
-  row.is_finite = fabsf(row.mass) <= FLT_MAX;
+  row.is_finite = 0.0f * row.mass == 0.0f;
   return row;
 }
 

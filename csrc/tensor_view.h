@@ -31,6 +31,8 @@ struct ElementType {
 constexpr ElementType kInt32 = {0, 32, 1}, kInt64 = {0, 64, 1}, kFloat32 = {2, 32, 1},
                       kFloat16 = {2, 16, 1}, kBFloat16 = {4, 16, 1};
 
+constexpr int32_t kCpu = 1;  // DLDeviceType
+
 // DLTensor. It is valid while its tensor lives and is not resized.
 struct TensorView {
   void* data;
@@ -59,6 +61,11 @@ struct Torch {
   };
 
   py::object tensor_type = py::module_::import("torch").attr("Tensor");
+  // Looked up once, since a small batch's call would notice.
+  py::object is_autocast_enabled = py::module_::import("torch").attr("is_autocast_enabled"),
+             is_neg = tensor_type.attr("is_neg"), new_empty = tensor_type.attr("new_empty"),
+             storage_offset = tensor_type.attr("storage_offset"),
+             untyped_storage = tensor_type.attr("untyped_storage");
   const ExchangeApi* api = py::capsule(tensor_type.attr("__dlpack_c_exchange_api__"));
 
   // Call it first as the module loads, so that an unfit torch is an ImportError.

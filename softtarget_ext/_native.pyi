@@ -1,27 +1,20 @@
 from torch import Tensor
 
-from ._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableTensors, Updates
+from ._backends.interface import UsualResult
+from ._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 
 compiler: str
 cuda_architectures: str  # empty in a build without nvcc, which lacks the cuda_ functions too
 
 def instruction_sets() -> list[str]: ...
-def is_usual_forward(
-    logits: object,
-    labels: object,
-    samples: object,
-    table: TableTensors,
-    rates: Tensor,
-    weight: Tensor | None,
-    classes: int,
-    /,
-) -> bool: ...
-def is_usual_backward(
-    logits: Tensor, gradient: Tensor, factors: Tensor, upstream: Tensor, /
-) -> bool: ...
+def is_usual_transposition(tensor: Tensor, /) -> bool: ...
 
 class CpuKernels:
-    def __init__(self, instruction_set: str, parallel_for: int, /) -> None: ...
+    def __init__(
+        self, instruction_set: str, parallel_for: int, tiles_short_rows: bool, /
+    ) -> None: ...
+    def usual_forward(self, *operands: object) -> UsualResult | None: ...
+    def usual_backward(self, *operands: object) -> Tensor | None: ...
     def dense_pass(
         self,
         batch: Batch,
@@ -41,6 +34,7 @@ class CpuKernels:
         outputs: Outputs | None,
         /,
     ) -> None: ...
+    def transpose(self, source: Tensor, result: Tensor, /) -> None: ...
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors, /) -> None: ...
     def backward(
         self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor, /

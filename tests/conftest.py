@@ -37,9 +37,9 @@ def seeded():
 def backend(request, monkeypatch):
     """Each back end in turn: pass ``.name`` as ``backend=``, and put tensors on ``.device``."""
     request.param.install(monkeypatch)
-    _backends._resolve.cache_clear()
+    _backends.resolve_on_device.cache_clear()
     yield request.param
-    _backends._resolve.cache_clear()
+    _backends.resolve_on_device.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 // The fused pass over a dense table on a CPU: update, blend, loss and gradient.
 #pragma once
 
-#include "../label_check.h"
 #include "row.h"
 
 namespace softtarget::cpu {
@@ -30,12 +29,8 @@ void visit_dense_row(const DenseForward& call, Constants constants, int number, 
   Floats largest_average = {};
   if (result.is_finite) {
     largest_average = write_row(reader, visit, classes, result, exps);
-    if (call.rule.action != Action::kRead) table.visits[state.sample] = visit.visits_after;
-    if (call.rule.action == Action::kRecord && table.check.labels) {
-      const int32_t label = reader.row.checked_label(classes);
-      compare_labels(table.check, state.sample, table.check.labels[state.sample], label);
-      table.check.labels[state.sample] = label;
-    }
+    count_visit(call, state.sample, visit.visits_after,
+                [&] { return reader.row.checked_label(classes); });
   } else {
     fill_row(reader.row.gradient, classes, NAN);
   }
@@ -44,9 +39,8 @@ void visit_dense_row(const DenseForward& call, Constants constants, int number, 
 
 // `call` is a copy, which tells the compiler that no store to a row changes it.
 template <typename T, bool kHasOptions>
-__attribute__((flatten)) void visit_chains(const DenseForward call, RowState* rows, int begin,
-                                           int end, float* workspace) {
-  const Constants constants = constants_of(call);
+__attribute__((flatten)) void visit_chains(const DenseForward call, Constants constants,
+                                           RowState* rows, int begin, int end, float* workspace) {
   const int distance = prefetch_distance(call.batch.classes);
   for (int first = begin; first < end; ++first) {
     if (rows[first].sample == kIgnored) {
@@ -68,9 +62,10 @@ __attribute__((flatten)) void visit_chains(const DenseForward call, RowState* ro
   }
 }
 
-void dense_rows(const DenseForward& call, RowState* rows, int begin, int end, float* workspace) {
+void dense_rows(const DenseForward& call, Constants constants, RowState* rows, int begin, int end,
+                float* workspace) {
   with_variant(call, [&](auto type, auto has_options) {
-    visit_chains<decltype(type), has_options()>(call, rows, begin, end, workspace);
+    visit_chains<decltype(type), has_options()>(call, constants, rows, begin, end, workspace);
   });
 }
 

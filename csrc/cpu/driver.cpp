@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "../label_check.h"
-#include "../links.h"
+#include "checked_rows.h"
 #include "kernel.h"
 
 namespace softtarget::cpu {
@@ -26,74 +26,6 @@ std::vector<std::pair<std::string, const Kernel*>> supported_kernels() {
 #endif
   kernels.emplace_back("baseline", &kBaseline);
   return kernels;
-}
-
-// The messages are those of check_ranges in softtarget_ext/_checks.py.
-std::vector<RowState> checked_rows(const Forward& call, int64_t num_samples) {
-  using std::to_string;
-  const auto& [batch, rule, outputs] = call;
-  std::vector<RowState> rows(batch.rows);
-  for (int row = 0; row < batch.rows; ++row) {
-    const int64_t label = batch.labels ? batch.labels[row] : 0, sample = batch.samples[row];
-    if (batch.labels && label == rule.ignore_index) continue;
-    if (label < 0 || label >= batch.classes) {
-      throw std::out_of_range("target " + to_string(label) +
-                              " is out of range for num_classes=" + to_string(batch.classes) +
-                              " and is not ignore_index=" + to_string(rule.ignore_index));
-    }
-    if (sample < 0 || sample >= num_samples) {
-      throw std::out_of_range("index " + to_string(sample) +
-                              " is out of range for num_samples=" + to_string(num_samples) +
-                              ": number the samples from 0, and wrap a data set in IndexedDataset "
-                              "after splitting it");
-    }
-    rows[row].sample = sample;
-    rows[row].share = batch.labels && rule.weight ? rule.weight[label] : 1;
-  }
-  return rows;
-}
-
-// The message is that of check_draws in softtarget_ext/_checks.py.
-void check_draws(const SampledForward& call, const std::vector<RowState>& rows) {
-  const SampledTable& table = call.table;
-  constexpr size_t kPrefetchDistance = 8;
-  for (size_t row = 0; row < rows.size(); ++row) {
-    const int64_t sample = rows[row].sample;
-    const int64_t ahead = rows[std::min(row + kPrefetchDistance, rows.size() - 1)].sample;
-    if (ahead != kIgnored) {
-      __builtin_prefetch(table.drawn + ahead * table.draws);
-      __builtin_prefetch(table.visits + ahead);
-    }
-    if (sample == kIgnored) continue;
-    uint32_t largest = 0;  // a negative draw wraps around
-    for (int draw = 0; draw < table.draws; ++draw) {
-      largest = std::max<uint32_t>(largest, table.drawn[sample * table.draws + draw]);
-    }
-    const bool is_outside = largest >= static_cast<uint32_t>(call.batch.classes);
-    if (table.visits[sample] < 0 || (is_outside && table.visits[sample] > call.rule.burn_in)) {
-      throw std::out_of_range(
-          "the table is damaged: sample " + std::to_string(sample) +
-          " has negative visits, or a draw that is out of range for num_classes=" +
-          std::to_string(call.batch.classes) + ". Load a checkpoint, or call reset()");
-    }
-  }
-}
-
-// Chains the rows of each sample, through an open-addressed table of each sample's latest row.
-void link_rows(std::vector<RowState>& rows) {
-  int bits = 1;
-  while ((size_t{1} << bits) < 4 * rows.size()) ++bits;
-  std::vector<int32_t> latest(size_t{1} << bits, kNoRow);
-  for (int row = 0; row < static_cast<int>(rows.size()); ++row) {
-    const int64_t sample = rows[row].sample;
-    if (sample == kIgnored) continue;
-    size_t slot = hash_sample(sample, bits);
-    while (latest[slot] != kNoRow && rows[latest[slot]].sample != sample) {
-      slot = (slot + 1) & (latest.size() - 1);
-    }
-    rows[row].previous = std::exchange(latest[slot], row);
-    if (rows[row].previous != kNoRow) rows[rows[row].previous].next = row;
-  }
 }
 
 // A large output is fresh from the system, and faulting it in page by page can take longer than the
@@ -128,8 +60,8 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Driver::Driver(const std::string& instruction_set, ParallelFor parallel_for)
-    : parallel_for_(parallel_for) {
+Driver::Driver(const std::string& instruction_set, ParallelFor parallel_for, bool tiles_short_rows)
+    : parallel_for_(parallel_for), tiles_short_rows_(tiles_short_rows) {
   for (const auto& [name, kernel] : supported_kernels()) {
     if (name == instruction_set) kernel_ = kernel;
   }
@@ -137,26 +69,30 @@ Driver::Driver(const std::string& instruction_set, ParallelFor parallel_for)
 }
 
 void Driver::dense_pass(const DenseForward& call) const {
-  std::vector<RowState> rows = checked_rows(call, call.table.samples);
+  CheckedRows rows(call, call.table.samples);
   ask_for_huge_pages(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
   const int grain = grain_for(16384, call.batch.classes);
-  // One thread takes rows in order anyway, and readers cannot collide.
-  if (call.batch.rows > grain && call.rule.action != Action::kRead) link_rows(rows);
+  const bool is_tiled = tiles_short_rows_ && call.batch.classes <= kMaxShortRow;
+  // One thread that takes a row at a time is in order anyway, and readers cannot collide.
+  if ((is_tiled || call.batch.rows > grain) && call.rule.action != Action::kRead) rows.link();
   in_parallel(call.batch.rows, grain, [&](int begin, int end) {
-    kernel_->dense_rows(call, rows.data(), begin, end, thread_workspace(call.batch.classes));
+    if (is_tiled) return kernel_->short_rows(call, rows.constants(), rows.data(), begin, end);
+    kernel_->dense_rows(call, rows.constants(), rows.data(), begin, end,
+                        thread_workspace(call.batch.classes));
   });
-  if (call.outputs.loss) kernel_->reduce_rows(call, rows.data());
+  if (call.outputs.loss) kernel_->reduce_rows(call, rows.data(), rows.divisor());
 }
 
 void Driver::sampled_pass(const SampledForward& call) const {
-  std::vector<RowState> rows = checked_rows(call, call.table.samples);
-  check_draws(call, rows);
+  CheckedRows rows(call, call.table.samples);
+  rows.check_draws(call);
   ask_for_huge_pages(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
   const int grain = grain_for(16384, call.batch.classes + 8 * call.table.draws);
   in_parallel(call.batch.rows, grain, [&](int begin, int end) {
-    kernel_->sampled_rows(call, rows.data(), begin, end, thread_workspace(call.batch.classes));
+    kernel_->sampled_rows(call, rows.constants(), rows.data(), begin, end,
+                          thread_workspace(call.batch.classes));
   });
-  if (call.outputs.loss) kernel_->reduce_rows(call, rows.data());
+  if (call.outputs.loss) kernel_->reduce_rows(call, rows.data(), rows.divisor());
 }
 
 void Driver::commit(const Commit& call) const {
@@ -194,6 +130,19 @@ void Driver::backward(const Backward& call) const {
     ask_for_huge_pages(call.result, call.rows, call.classes, call.dtype);
   in_parallel(call.rows, grain_for(65536, call.classes),
               [&](int begin, int end) { kernel_->scale_rows(call, begin, end); });
+}
+
+void Driver::transpose(const Transposition& call) const {
+  constexpr int kStrip = 64;  // whole squares in every instruction set
+  const int length = std::max(call.rows, call.columns), width = std::min(call.rows, call.columns);
+  const int strips = (length + kStrip - 1) / kStrip;
+  ask_for_huge_pages(call.to, call.matrices * length, width, call.dtype);
+  in_parallel(call.matrices * strips, grain_for(65536 / kStrip, width), [&](int begin, int end) {
+    for (int strip = begin; strip < end; ++strip) {
+      const int first = strip % strips * kStrip;
+      kernel_->transpose(call, strip / strips, first, std::min(first + kStrip, length));
+    }
+  });
 }
 
 template <typename Task>

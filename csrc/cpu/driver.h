@@ -21,7 +21,9 @@ std::vector<std::string> instruction_sets();
 
 class Driver {
  public:
-  Driver(const std::string& instruction_set, ParallelFor parallel_for);
+  // Without `tiles_short_rows`, tests can reach the kernel for long rows at any class count.
+  Driver(const std::string& instruction_set, ParallelFor parallel_for,
+         bool tiles_short_rows = true);
 
   // Both passes throw std::out_of_range for a bad label, sample or draw, before anything is
   // written.
@@ -29,6 +31,7 @@ class Driver {
   void sampled_pass(const SampledForward& call) const;
   void commit(const Commit& call) const;
   void backward(const Backward& call) const;
+  void transpose(const Transposition& call) const;
 
  private:
   template <typename Task>
@@ -36,6 +39,7 @@ class Driver {
 
   const Kernel* kernel_ = nullptr;
   ParallelFor parallel_for_;
+  bool tiles_short_rows_;
 };
 
 }  // namespace softtarget::cpu

@@ -4,9 +4,12 @@
 #include "dense_rows.h"
 #include "sampled_rows.h"
 #include "scale_rows.h"
+#include "short_rows.h"
+#include "transpose.h"
 
 namespace softtarget::cpu {
 
-const Kernel SOFTTARGET_KERNEL = {dense_rows, sampled_rows, reduce_rows, needs_scaling, scale_rows};
+const Kernel SOFTTARGET_KERNEL = {dense_rows,    short_rows, sampled_rows, reduce_rows,
+                                  needs_scaling, scale_rows, transpose};
 
 }  // namespace softtarget::cpu

@@ -2,19 +2,20 @@
 #pragma once
 
 #include "../links.h"
-#include "../operands.h"
+#include "../rule.h"
 
 namespace softtarget::cpu {
 
 constexpr int64_t kIgnored = -1;
+constexpr int kMaxShortRow = 32;
 
 // One row's bookkeeping. Kernels address the table through `sample` alone, which was copied as it
 // was checked, so a thread that edits the caller's index meanwhile cannot send them out of bounds.
 struct RowState {
-  int64_t sample = kIgnored;
-  int32_t previous = kNoRow, next = kNoRow;
-  float share = 0;  // of the mean's divisor
-  float loss = 0;
+  int64_t sample;  // or kIgnored
+  int32_t previous, next;
+  float share;  // of the mean's divisor
+  float loss;
 };
 
 // A thread's workspace: a row rounded up to whole vectors, and then a float for each of its blocks.
@@ -24,15 +25,20 @@ static inline int64_t workspace_floats(int classes) {
 
 struct Kernel {
   // Takes the chains that start in [begin, end).
-  void (*dense_rows)(const DenseForward& call, RowState* rows, int begin, int end,
-                     float* workspace);
-  void (*sampled_rows)(const SampledForward& call, RowState* rows, int begin, int end,
-                       float* workspace);
-  // Writes the loss, and corrects the scales for the mean's true divisor.
-  void (*reduce_rows)(const Forward& call, const RowState* rows);
-  // False where backward would multiply every row, in place, by 1.
+  void (*dense_rows)(const DenseForward& call, Constants constants, RowState* rows, int begin,
+                     int end, float* workspace);
+  // The same, for up to kMaxShortRow classes. It visits rows together, so they must be linked.
+  void (*short_rows)(const DenseForward& call, Constants constants, RowState* rows, int begin,
+                     int end);
+  void (*sampled_rows)(const SampledForward& call, Constants constants, RowState* rows, int begin,
+                       int end, float* workspace);
+  // Writes the loss, and corrects the scales if the mean's divisor is not the expected one.
+  void (*reduce_rows)(const Forward& call, const RowState* rows, double expected_divisor);
+  // False where backward would change no row.
   bool (*needs_scaling)(const Backward& call);
   void (*scale_rows)(const Backward& call, int begin, int end);
+  // Takes the squares whose first row or column, whichever there are more of, is in [begin, end).
+  void (*transpose)(const Transposition& call, int matrix, int begin, int end);
 };
 
 extern const Kernel kBaseline, kAvx2, kAvx512;

@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "../label_check.h"
 #include "../rule.h"
 #include "kernel.h"
 #include "simd.h"
@@ -180,16 +181,33 @@ void fill_row(G* gradient, int classes, float value) {
 }
 
 // Leaves what reduce_rows and backward need of a row.
+inline void report_row(const Forward& call, const Constants& constants, float loss, float mass,
+                       float confidence, int number, RowState& state) {
+  state.loss = confidence * loss;
+  state.share *= confidence;
+  if (float* const factors = call.outputs.factors) {
+    factors[number] = confidence;
+    factors[call.batch.rows + number] = constants.scale * mass;
+  }
+}
+
 inline void report_row(const Forward& call, const Constants& constants, const Visit& visit,
                        const RowResult& result, Floats largest_average, int number,
                        RowState& state) {
   const bool is_weighted = call.rule.weighs_by_confidence && visit.has_average && result.is_finite;
-  const float confidence = is_weighted ? fold(largest_average, larger) : 1;
-  state.loss = confidence * result.loss();
-  state.share *= confidence;
-  if (float* const factors = call.outputs.factors) {
-    factors[number] = confidence;
-    factors[call.batch.rows + number] = constants.scale * result.mass;
+  report_row(call, constants, result.loss(), result.mass,
+             is_weighted ? fold(largest_average, larger) : 1, number, state);
+}
+
+// What a finite row writes to a dense table, besides its average.
+template <typename FindLabel>
+void count_visit(const DenseForward& call, int64_t sample, int32_t visits, FindLabel find_label) {
+  const LabelCheck& check = call.table.check;
+  if (call.rule.action != Action::kRead) call.table.visits[sample] = visits;
+  if (call.rule.action == Action::kRecord && check.labels) {
+    const int32_t label = find_label();
+    compare_labels(check, sample, check.labels[sample], label);
+    check.labels[sample] = label;
   }
 }
 

@@ -83,9 +83,9 @@ void visit_sampled_row(const SampledForward& call, Constants constants, int numb
 
 // `call` is a copy, which tells the compiler that no store to a row changes it.
 template <typename T, bool kHasOptions>
-__attribute__((flatten)) void visit_sampled_rows(const SampledForward call, RowState* rows,
-                                                 int begin, int end, float* workspace) {
-  const Constants constants = constants_of(call);
+__attribute__((flatten)) void visit_sampled_rows(const SampledForward call, Constants constants,
+                                                 RowState* rows, int begin, int end,
+                                                 float* workspace) {
   // A very long row, prefetched, would push the current one out of the cache between its sweeps.
   const int distance = call.batch.classes > 65536 ? 0 : prefetch_distance(call.batch.classes);
   for (int row = begin; row < end; ++row) {
@@ -99,10 +99,10 @@ __attribute__((flatten)) void visit_sampled_rows(const SampledForward call, RowS
   }
 }
 
-void sampled_rows(const SampledForward& call, RowState* rows, int begin, int end,
-                  float* workspace) {
+void sampled_rows(const SampledForward& call, Constants constants, RowState* rows, int begin,
+                  int end, float* workspace) {
   with_variant(call, [&](auto type, auto has_options) {
-    visit_sampled_rows<decltype(type), has_options()>(call, rows, begin, end, workspace);
+    visit_sampled_rows<decltype(type), has_options()>(call, constants, rows, begin, end, workspace);
   });
 }
 

@@ -6,7 +6,7 @@
 namespace softtarget::cpu {
 namespace {
 
-void reduce_rows(const Forward& call, const RowState* rows) {
+void reduce_rows(const Forward& call, const RowState* rows, double expected_divisor) {
   const Outputs& outputs = call.outputs;
   const int count = call.batch.rows;
   with_type(outputs.loss_dtype, [&](auto type) {
@@ -20,9 +20,10 @@ void reduce_rows(const Forward& call, const RowState* rows) {
       total += rows[row].loss;
       divisor += rows[row].share;
     }
-    if (outputs.reduction == Reduction::kMean) {
-      total /= divisor;
-      const float correction = static_cast<float>(count / divisor);
+    const bool is_mean = outputs.reduction == Reduction::kMean;
+    if (is_mean) total /= divisor;
+    if (is_mean && divisor != expected_divisor) {
+      const float correction = static_cast<float>(expected_divisor / divisor);
       for (int row = 0; row < count; ++row) {
         outputs.factors[row] = weighted(outputs.factors[row], correction);
       }
@@ -40,11 +41,18 @@ float factor_of(const Backward& call, int row) {
   return weighted(call.scale[row], upstream);
 }
 
+// An ignored row has neither scale nor mass, and forward has filled it with zeros.
+bool is_ignored(const Backward& call, int row) {
+  return call.scale[row] == 0 && call.scale[call.rows + row] == 0;
+}
+
 bool needs_scaling(const Backward& call) {
   if (call.result != call.gradient) return true;
+  float scale_of_one = NAN;  // one that is known to give a factor of 1
   for (int row = 0; row < call.rows; ++row) {
-    const bool repeats = row > 0 && !call.upstream_is_per_row && call.scale[row] == call.scale[0];
-    if (!repeats && factor_of(call, row) != 1) return true;
+    if (call.scale[row] == scale_of_one || is_ignored(call, row)) continue;
+    if (factor_of(call, row) != 1) return true;
+    if (!call.upstream_is_per_row) scale_of_one = call.scale[row];
   }
   return false;
 }
@@ -53,6 +61,7 @@ void scale_rows(const Backward& call, int begin, int end) {
   [[maybe_unused]] const FlushSubnormals flush;
   for (int row = begin; row < end; ++row) {
     const float factor = factor_of(call, row);
+    if (call.result == call.gradient && (factor == 1 || is_ignored(call, row))) continue;
     with_type(call.dtype, [&](auto type) {
       using T = decltype(type);
       const int64_t offset = int64_t{row} * call.classes;

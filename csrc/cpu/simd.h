@@ -47,6 +47,19 @@ inline Floats keep_first(int count, Floats values, float filler) {
   return count == kLanes ? values : lane_numbers() < count ? values : broadcast(filler);
 }
 
+// A bit for each lane of a comparison's result.
+inline unsigned bits_of(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane] & 1 << lane;
+  return bits;
+#endif
+}
+
 // Folds the two halves of a vector together until one value is left.
 template <typename Vector, typename Combine>
 inline auto fold(Vector values, Combine combine) {
@@ -90,6 +103,20 @@ inline Floats exp_of_nonpositive(Floats x) {
 #else
   return x < -87.0f ? Floats{} : series * (Floats)(((Words)rounded + 127) << 23);
 #endif
+}
+
+// log(x) for finite x >= 1, to about 2 ulp, as 2 atanh(s) of a mantissa between sqrt(1/2) and
+// sqrt 2.
+inline Floats log_of_at_least_one(Floats x) {
+  constexpr uint32_t kSqrtHalf = 0x3f3504f3;
+  const Words twos = ((Words)x - kSqrtHalf) >> 23;
+  const Floats mantissa = (Floats)((Words)x - (twos << 23));
+  const Floats s = (mantissa - 1.0f) / (mantissa + 1.0f), square = s * s;
+  Floats series = broadcast(2.0f / 9);
+  for (const float coefficient : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) {
+    series = series * square + coefficient;
+  }
+  return __builtin_convertvector((Ints)twos, Floats) * 0.693147181f + series * s;
 }
 
 // Reads `count` lanes and leaves the others zero, touching no memory beyond them.

@@ -34,7 +34,7 @@ def select_backend(name: str, logits: Tensor) -> Backend:
 def resolve_backend(name: str, logits: Tensor) -> str:
     """The back end that ``backend=name`` means for tensors of this type and device."""
     if logits.dtype is not torch.float64:
-        return _resolve(name, logits.device)
+        return resolve_on_device(name, logits.device)
     if name not in ("auto", "torch"):
         raise TypeError(
             f"backend={name!r} takes float32, bfloat16 or float16 input, got torch.float64: "
@@ -44,7 +44,8 @@ def resolve_backend(name: str, logits: Tensor) -> str:
 
 
 @functools.cache
-def _resolve(name: str, device: torch.device) -> str:
+def resolve_on_device(name: str, device: torch.device) -> str:
+    """The back end that ``backend=name`` means for 32-bit and 16-bit logits."""
     if name == "auto":
         return _best_on(device)
     if unavailable := BACKENDS[name].why_unavailable(device):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from .. import _compat
 from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 from . import native
-from .interface import Unavailable
+from .interface import Unavailable, UsualResult
 
 if TYPE_CHECKING:
     from .._native import CpuKernels
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
 class CpuBackend:
     device_type: str | None = "cpu"
 
-    def __init__(self, instruction_set: str | None = None) -> None:
+    def __init__(self, instruction_set: str | None = None, tiles_short_rows: bool = True) -> None:
         """Use one of ``_native.instruction_sets()``; by default the first, which is the best."""
         self._instruction_set = instruction_set
+        self._tiles_short_rows = tiles_short_rows
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         if device.type != "cpu":
@@ -56,10 +58,24 @@ class CpuBackend:
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
         self._kernels.backward(gradient, factors, upstream, result)
 
+    def transpose(self, source: Tensor, result: Tensor) -> None:
+        """Write ``source.mT`` to ``result``. The other back ends leave this to torch."""
+        self._kernels.transpose(source, result)
+
+    @functools.cached_property
+    def usual_forward(self) -> Callable[..., UsualResult | None]:
+        return self._kernels.usual_forward
+
+    @functools.cached_property
+    def usual_backward(self) -> Callable[..., Tensor | None]:
+        return self._kernels.usual_backward
+
     @functools.cached_property
     def _kernels(self) -> "CpuKernels":
         instruction_set = self._instruction_set or native.module.instruction_sets()[0]
-        return native.module.CpuKernels(instruction_set, _torch_parallel_for())
+        return native.module.CpuKernels(
+            instruction_set, _torch_parallel_for(), self._tiles_short_rows
+        )
 
 
 def _torch_parallel_for() -> int:

@@ -6,11 +6,13 @@ from torch import Tensor
 
 from .._operands import Batch, DenseTensors, Outputs, Rule
 from .alignment import aligned
+from .interface import decline
 from .links import link_by_sorting
 
 
 class GpuBackend(ABC):
     device_type: str | None = "cuda"
+    usual_forward = usual_backward = staticmethod(decline)
     # A link kernel's work grows as rows². Past this many rows a sort is quicker.
     max_rows_linked_in_kernel: int
 

@@ -1,11 +1,15 @@
 """What a back end provides. Its operands have been checked, except for the values they hold."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
+
+# The fields of Outputs, and whether the label check may have counted a change.
+UsualResult = tuple[tuple[Tensor, Tensor, Tensor], bool]
 
 
 class Unavailable(NamedTuple):
@@ -60,3 +64,18 @@ class Backend(Protocol):
 
         ``upstream`` has the shape and type of the loss. Rows of scale 0 come out 0 whatever it is.
         """
+
+    # Two shortcuts that check, allocate and run in one native call (``csrc/usual_call.h``). Their
+    # operands are unchecked. They may always decline, by returning None with nothing written.
+
+    @property
+    def usual_forward(self) -> Callable[..., UsualResult | None]:
+        """Takes logits, labels, samples, table, rates, weight, options and classes, and records."""
+
+    @property
+    def usual_backward(self) -> Callable[..., Tensor | None]:
+        """Takes logits, gradient, factors, upstream, and whether it may overwrite the gradient."""
+
+
+def decline(*operands: object) -> None:
+    """The shortcuts of a back end that has none."""

@@ -50,6 +50,7 @@ class Tracker:
     """Knows which batch, if any, the next call of one criterion is about."""
 
     def __init__(self) -> None:
+        self.has_followed = False  # any loop, ever
         # Weak, so that a loop left by break or by an exception no longer has a batch.
         self._window: weakref.ref[Window] | None = None
         # A prefetcher drops its iterator before it yields the last batches.
@@ -80,9 +81,8 @@ class Tracker:
             raise RuntimeError(
                 f"a traced graph would record every batch under this batch's samples: {USE_INDEX}"
             )
-        return self._claim(shape, record)
+        return _claim_outside_graphs(self, shape, record)
 
-    @_compat.never_compiled
     def note_recorded(self) -> None:
         """The claimed batch is in the table. Until then, a call that failed may be tried again."""
         if (window := self.window) and window.current:
@@ -109,6 +109,7 @@ class Tracker:
 
     def follow(self, window: Window, criterion: Criterion) -> None:
         """Take the next calls' batches from ``window``."""
+        self.has_followed = True
         self._window, self._criterion = weakref.ref(window), weakref.ref(criterion)
         self._kept_window = window if window.is_exhausted else None
 
@@ -129,9 +130,8 @@ class Tracker:
             self._warnings_given.add(message)
             warn(message)
 
-    @_compat.never_compiled
-    def _claim(self, shape: tuple[int, ...], record: bool) -> Tensor:
-        refuse_recomputation()
+    def claim_eagerly(self, shape: tuple[int, ...], record: bool) -> Tensor:
+        """``claim``, where it is known that nothing traces and no backward pass runs."""
         window, criterion = self.window, None if self._criterion is None else self._criterion()
         if window is None or not window.batches or criterion is None:
             raise ValueError(_NO_INDEX)
@@ -165,3 +165,12 @@ class Tracker:
         if window.may_be_shard and not (criterion.check_labels and (record or batch.recorded_by)):
             self.warn_once(MAY_BE_SHARD)
         return torch.from_numpy(numbers)
+
+
+@_compat.never_compiled
+def _claim_outside_graphs(tracker: Tracker, shape: tuple[int, ...], record: bool) -> Tensor:
+    refuse_recomputation()
+    return tracker.claim_eagerly(shape, record)
+
+
+note_recorded_outside_graphs = _compat.never_compiled(Tracker.note_recorded)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._checks import check_class_count, check_is_tensor
 from .._data.refresh import observe_loader
+from .._data.tracker import note_recorded_outside_graphs
 from .._operands import Batch, Rule, TableTensors
 from .._ops.cross_entropy import (
     fused_loss,
@@ -20,36 +21,12 @@ from .._ops.cross_entropy import (
     update_table,
 )
 from .._ops.inputs import Index, row_shape, to_batch
-from .._ops.library import needs_dispatcher
 from .._ops.linear import fused_linear_loss, plain_linear_loss
 from .._ops.linear.inputs import Head, HeadBatch, to_labels, to_row_samples, whole_logits
-from .._ops.usual_call import usual_loss
 from .table_module import TableModule
 
 _Result = TypeVar("_Result")
 _Operands = tuple[Any, TableTensors, Rule]  # the first is a Batch or a HeadBatch
-
-
-def usual_call(
-    module: TableModule, input: Tensor, target: Tensor, index: Index | None
-) -> Tensor | None:
-    """A shortcut for an eager recording call in one process. None if it does not apply."""
-    if needs_dispatcher(input) or not (module.training and torch.is_grad_enabled()):
-        return None
-    table, options, tracker = module._table, module._options, module._tracker
-    if not options.online or module._peers.share(table, options, records=True):
-        return None
-    tracker.note_call()
-    samples = tracker.claim(row_shape(input), True) if index is None else index
-    tensors = table.tensors if options.check_labels else table.without_labels()
-    rates, weight = module._rates.tensor, module._buffers["weight"]
-    loss = usual_loss(input, target, samples, tensors, rates, weight, options, table.num_classes)
-    if loss is not None:
-        if index is None:
-            tracker.note_recorded()
-        module._idle.note_training()
-        module._label_monitor.poll(tensors.label_changes)
-    return loss
 
 
 def logits_loss(
@@ -177,7 +154,7 @@ def _run(
 
 def _after_training(module: TableModule, rows: int, recorded_tracked_batch: bool) -> None:
     if recorded_tracked_batch:
-        module._tracker.note_recorded()
+        note_recorded_outside_graphs(module._tracker)
     if _compat.is_intercepted():
         return
     module._idle.note_training()

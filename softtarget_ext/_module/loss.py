@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .. import _compat
 from .._data.tracking import Loader, track
 from .._ops.inputs import Index
 from .._ops.linear.inputs import Head, to_head
@@ -17,6 +18,7 @@ from . import calls, lookups
 from .pickling import PickledModule
 from .rates import Rates
 from .saving import SavedModule
+from .usual_call import eager_loss
 
 
 class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
@@ -172,8 +174,8 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
             record: ``False`` uses the table and leaves it unchanged, as a second pass over a
                 batch should.
         """
-        if record is True and (usual := calls.usual_call(self, input, target, index)) is not None:
-            return usual
+        if record is True and type(input) is Tensor and _compat.is_eager_with_gradients():
+            return eager_loss(self, input, target, index)
         return calls.logits_loss(self, input, target, index, bool(record))
 
     def linear(

@@ -9,31 +9,40 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._backends import native, select_backend
+from .._backends import BACKENDS, resolve_on_device, select_backend
 from .._backends.reference.rule import scale_rows
 from .._checks import check_not_freed, is_in_memory
-from .._operands import Outputs, gradient_dtype
+from .._operands import gradient_dtype
 from .library import define
 
 
 class AttachGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, outputs: Outputs, backend: str) -> Tensor:
-        ctx.save_for_backward(logits, outputs.gradient, outputs.factors)
+    def forward(ctx: Any, logits: Tensor, outputs: tuple[Tensor, ...], backend: str) -> Tensor:
+        loss, gradient, factors = outputs
+        ctx.save_for_backward(logits, gradient, factors)
         ctx.backend = backend
         ctx.is_spent = False
-        return outputs.loss
+        return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        refuse_spent_graph(ctx)
+        if ctx.is_spent:
+            refuse_spent_graph(ctx)
         logits, gradient, factors = ctx.saved_tensors
+        if _compat.is_eager_without_gradients() and type(logits) is Tensor:
+            # A graph that is not retained never reads its gradient again, so the caller gets it.
+            ctx.is_spent = may_overwrite = not _compat.is_graph_retained()
+            backend = BACKENDS[resolve_on_device(ctx.backend, logits.device)]
+            result = backend.usual_backward(logits, gradient, factors, upstream, may_overwrite)
+            if result is not None:
+                return result, None, None
+            ctx.is_spent = False
         suits_kernel = _suits_kernel(logits, gradient, factors, upstream)
         if torch.is_grad_enabled():  # create_graph
             gradient = gradient + _softmax_curvature(logits, factors)
         elif suits_kernel:
             upstream = upstream.contiguous()
-            # A graph that is not retained never reads its gradient again, so the caller gets it.
             ctx.is_spent = gradient.dtype is logits.dtype and not _compat.is_graph_retained()
             result = gradient if ctx.is_spent else torch.empty_like(gradient, dtype=logits.dtype)
             select_backend(ctx.backend, gradient).backward(gradient, factors, upstream, result)
@@ -55,10 +64,6 @@ def _suits_kernel(logits: Tensor, gradient: Tensor, factors: Tensor, upstream: T
     """Autograd may bring an upstream with no plain memory, and hooks may repack saved tensors."""
     if _compat.is_intercepted():
         return False
-    if not native.unavailable and native.module.is_usual_backward(
-        logits, gradient, factors, upstream
-    ):
-        return True
     check_not_freed("the gradient of the loss", upstream)
     return (
         type(upstream) is type(gradient) is type(factors) is Tensor
@@ -82,7 +87,7 @@ def _softmax_curvature(logits: Tensor, factors: Tensor) -> Tensor:
 def _attach(logits: Tensor, loss: Tensor, gradient: Tensor, factors: Tensor, backend: str) -> Any:
     with _compat.below_autograd():
         loss = attach_gradient(logits, loss, gradient, factors, backend)
-    return AttachGradient.apply(logits, Outputs(loss, gradient, factors), backend)
+    return AttachGradient.apply(logits, (loss, gradient, factors), backend)
 
 
 attach_gradient = define(

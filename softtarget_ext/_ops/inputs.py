@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._checks import check_is_tensor, check_logit_dtype, check_not_freed
 from .._operands import Batch, arithmetic_dtype
+from .transposition import transposed
 
 Index = Tensor | NDArray[Any] | Sequence[Any] | int
 
@@ -163,5 +164,7 @@ def flatten(values: Tensor) -> Tensor:
 def classes_last(scores: Tensor) -> Tensor:
     if scores.dim() == 2:
         return scores.contiguous().resolve_neg()
+    if scores.dim() > 2 and scores.is_cpu and scores.is_contiguous():
+        return transposed(scores.flatten(2)).flatten(0, 1)
     rows = scores[None] if scores.dim() == 1 else scores.movedim(1, -1).flatten(0, -2)
     return rows.contiguous().resolve_neg()

@@ -4,7 +4,6 @@ import threading
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from .. import _compat
 from .._backends import select_backend
@@ -85,7 +84,7 @@ def without_seeds(table: SampledTensors | GatheredTensors) -> SampledTensors:
 
 def mark_written(table: TableTensors) -> None:
     """Kernels write through raw pointers, which autograd's version counters do not see."""
-    increment_version((table[0], table.visits))
+    _compat.increment_version((table[0], table.visits))
 
 
 def allocate_outputs(batch: Batch, rule: Rule, loss_dtype: torch.dtype) -> Outputs:

@@ -21,6 +21,7 @@ from .history import History
 
 _Result = TypeVar("_Result")
 SHARD_NEEDS_SYNC = "shard=True spreads one table over the ranks, so it needs sync=True"
+_HAS_DISTRIBUTED = dist.is_available()
 _OBSERVE = "observe or refresh"
 _NOT_ONE_GRAPH = (
     "SoftTargetLoss exchanges batches of any size between ranks, which no graph can hold: "
@@ -61,7 +62,7 @@ class Peers:
     def exist(self) -> bool:
         """Whether there is another rank in the group."""
         # The compiler would keep a stale answer of is_initialized(), unless it also reads WORLD.
-        if not dist.is_available() or dist.group.WORLD is None or not dist.is_initialized():
+        if not _HAS_DISTRIBUTED or dist.group.WORLD is None or not dist.is_initialized():
             return False
         if self._lost_group:
             raise RuntimeError(

@@ -26,9 +26,9 @@ ABSENT = Unavailable("it is not installed")
 
 @pytest.fixture(autouse=True)
 def fresh_choice():
-    _backends._resolve.cache_clear()
+    _backends.resolve_on_device.cache_clear()
     yield
-    _backends._resolve.cache_clear()
+    _backends.resolve_on_device.cache_clear()
 
 
 def obstruct(monkeypatch, **reasons):
@@ -58,6 +58,10 @@ def test_every_pass_runs_on_the_chosen_back_end(monkeypatch, name, expected):
     criterion = filled_criterion(backend=name)
     logits, target, index = random_rows([4])
     criterion(logits.requires_grad_(), target, index).backward()
+    assert (spy.usual_forward.call_count, spy.usual_backward.call_count) == (1, 1)
+    spy.reset_mock()
+    spy.usual_forward.return_value = spy.usual_backward.return_value = None
+    criterion(logits, target, index).backward()
     criterion.observe(logits, index)
     assert (spy.dense_pass.call_count, spy.backward.call_count) == (2, 1)
 
@@ -85,7 +89,7 @@ def test_auto_warns_once_with_the_cause_and_carries_on(monkeypatch):
 )
 def test_on_a_gpu_auto_is_quiet_when_nothing_is_amiss(monkeypatch, cuda, triton, expected):
     obstruct(monkeypatch, cuda=cuda, triton=triton)
-    assert _backends._resolve("auto", GPU) == expected
+    assert _backends.resolve_on_device("auto", GPU) == expected
 
 
 @pytest.mark.parametrize(
@@ -94,7 +98,7 @@ def test_on_a_gpu_auto_is_quiet_when_nothing_is_amiss(monkeypatch, cuda, triton,
 def test_on_a_gpu_auto_warns_of_a_fault_or_of_no_fused_kernel(monkeypatch, cuda, triton, expected):
     obstruct(monkeypatch, cuda=cuda, triton=triton)
     with pytest.warns(RuntimeWarning, match=f"'cuda' cannot run: {cuda.reason}"):
-        assert _backends._resolve("auto", GPU) == expected
+        assert _backends.resolve_on_device("auto", GPU) == expected
 
 
 TRAIN_THEN_INSIST = """

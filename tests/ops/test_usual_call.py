@@ -6,13 +6,18 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, TensorDataset
 
 from softtarget_ext import _checks
-from softtarget_ext._backends import native
+from softtarget_ext._backends import BACKENDS, native
+from softtarget_ext._backends.interface import decline
 from softtarget_ext._operands import Batch, Rule
 from softtarget_ext._ops import autograd, inputs, visits
 from tests.ops.test_operator_errors import SPOILERS
 from tests.ops.test_unusual_tensors import Wrapper, as_freed, negated_lazily, view_into_freed
+from tests.support.backends import backend_parameters
 from tests.support.batches import (
     CLASSES,
     FLOAT_TYPES,
@@ -58,6 +63,22 @@ def _needs_the_native_module():
     require(not native.unavailable, "the native module is not built")
 
 
+def operands_of(arguments, criterion):
+    kind = type(criterion._table.tensors)
+    return (
+        Batch(arguments["logits"], arguments["target"], arguments["index"]),
+        kind(*(arguments[field] for field in kind._fields)),
+        Rule(arguments["rates"], arguments["weight"], criterion._options),
+    )
+
+
+def native_accepts(batch, table, rule):
+    try:
+        return BACKENDS["cpu"].usual_forward(*batch, table, *rule, CLASSES) is not None
+    except IndexError:  # from the kernel, which checks the values
+        return True
+
+
 def python_accepts(batch, table, rule):
     try:
         ready = inputs.to_batch(*batch)
@@ -83,39 +104,80 @@ def test_forward_accepts_only_what_python_accepts(draws):
     ]
     accepted = set()
     for name, (change, convert) in cases:
-        given = arguments | {name: convert(arguments[name])}
-        batch = Batch(given["logits"], given["target"], given["index"])
-        table = kind(*(given[field] for field in kind._fields))
-        rule = Rule(given["rates"], given["weight"], criterion._options)
-        if native.module.is_usual_forward(*batch, table, rule.rates, rule.weight, CLASSES):
-            assert python_accepts(batch, table, rule), (name, change)
+        operands = operands_of(arguments | {name: convert(arguments[name])}, criterion)
+        if native_accepts(*operands):
+            assert python_accepts(*operands), (name, change)
             accepted.add((name, change))
     assert accepted >= {*itertools.product(public, ["same", "offset"]), ("logits", "half")}
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
-def test_backward_accepts_only_what_python_accepts(monkeypatch, dtype):
+def test_backward_accepts_only_what_python_accepts(dtype):
     logits = torch.zeros(3, CLASSES, dtype=dtype)
     gradient = logits.to(visits.gradient_dtype(logits))
     good = {"gradient": gradient, "factors": torch.ones(2, 3), "upstream": torch.ones(3)}
-    monkeypatch.setattr(native, "unavailable", True)  # so that Python decides alone
     accepted = set()
     for name, (change, convert) in itertools.product(good, (CHANGES | HIDDEN_CHANGES).items()):
         operands = (logits, *(good | {name: convert(good[name])}).values())
-        if native.module.is_usual_backward(*operands):
+        if BACKENDS["cpu"].usual_backward(*operands, False) is not None:
             assert autograd._suits_kernel(*operands), (name, change)
             accepted.add((name, change))
     assert accepted >= set(itertools.product(good, ["same", "offset"]))
 
 
 @each_table
+@settings(deadline=None, max_examples=150, derandomize=True, database=None)
+@given(data=st.data())
+def test_forward_accepts_only_what_python_accepts_with_several_changes(draws, data):
+    # Changes that agree with each other, such as every tensor made longer, may hide one another.
+    criterion = filled_criterion(draws=draws, weight=class_weights())
+    arguments = update_arguments(criterion, random_rows([4, 2, 5]))
+    kind = type(criterion._table.tensors)
+    names = st.sampled_from(["logits", "target", "index", "weight", "rates", *kind._fields])
+    changes = st.lists(st.sampled_from(sorted(CHANGES)), min_size=1, max_size=2)
+    choices = st.sampled_from([*data.draw(changes), "offset"])
+    for name, change in data.draw(st.dictionaries(names, choices, min_size=2)).items():
+        arguments[name] = CHANGES[change](arguments[name])
+    operands = operands_of(arguments, criterion)
+    assert not native_accepts(*operands) or python_accepts(*operands)
+
+
+@each_table
+@pytest.mark.parametrize("backend", backend_parameters("cpu"), indirect=True)
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
-@pytest.mark.parametrize("autocast", [False, True])
-def test_the_usual_call_runs_no_check_in_python_and_gives_the_same_bits(draws, dtype, autocast):
-    criterion, rows = filled_criterion(draws=draws), random_rows([4, 2, 4], dtype=dtype)
+@pytest.mark.parametrize(
+    ("autocast", "options"),
+    [
+        (False, {}),
+        (True, {"weight": class_weights(), "check_labels": False}),
+        (False, {"reduction": "none", "label_smoothing": 0.1}),
+    ],
+    ids=["plain", "autocast", "unreduced"],
+)
+def test_the_usual_call_runs_no_check_in_python_and_gives_the_same_bits(
+    backend, monkeypatch, draws, dtype, autocast, options
+):
+    criterion = filled_criterion(
+        draws=draws, backend=backend.name, device=backend.device, **options
+    )
+    rows = random_rows([4, 2, 4, 0], dtype=dtype).to(backend.device)
+    rows.target[3] = -100
     twin = copy.deepcopy(criterion)
-    with torch.autocast("cpu", enabled=autocast):
-        with mock.patch.object(visits, "check_operands", side_effect=AssertionError):
+    with torch.autocast(backend.device.type, enabled=autocast):
+        with (
+            mock.patch.object(visits, "check_operands", side_effect=AssertionError),
+            mock.patch.object(autograd, "_suits_kernel", side_effect=AssertionError),
+        ):
             usual = loss_and_gradient(criterion, *rows)
-        assert_identical(usual, loss_and_gradient(twin, *rows._replace(index=rows.index.int())))
+        for shortcut in ("usual_forward", "usual_backward"):
+            monkeypatch.setattr(BACKENDS[backend.name], shortcut, decline)
+        assert_identical(usual, loss_and_gradient(twin, *rows))
     assert_same_table(criterion, twin)
+
+
+def test_a_declined_call_claims_its_tracked_batch_once():
+    criterion = filled_criterion()
+    samples = TensorDataset(torch.randn(6, CLASSES), torch.randint(CLASSES, (6,)).int())
+    for logits, target in criterion.track(DataLoader(samples, batch_size=3)):
+        criterion(logits, target)
+        assert criterion._tracker.window.current.claims == 1

@@ -35,10 +35,11 @@ class BackendUnderTest(NamedTuple):
             require(False, reason)
 
 
-def backend_parameters():
-    """Parameters for the ``backend`` fixture: each back end on each device that it serves."""
+def backend_parameters(*names):
+    """Parameters for the ``backend`` fixture: these back ends, or all, on each device."""
     parameters = []
-    for name, backend in _backends.BACKENDS.items():
+    for name in names or _backends.BACKENDS:
+        backend = _backends.BACKENDS[name]
         for label, substitute in _cpu_variants(name).items():
             parameters.append(pytest.param(BackendUnderTest(name, CPU, substitute), id=label))
         if backend.device_type != "cpu":
@@ -49,10 +50,10 @@ def backend_parameters():
 
 def _cpu_variants(name):
     if name == "cpu" and not native.unavailable:
-        return {
-            f"cpu-{instruction_set}": functools.partial(CpuBackend, instruction_set)
-            for instruction_set in native.module.instruction_sets()
-        }
+        instruction_sets = native.module.instruction_sets()
+        variants = {f"cpu-{each}": functools.partial(CpuBackend, each) for each in instruction_sets}
+        # Most tests have few classes, which would otherwise reach only the kernel for short rows.
+        return variants | {"cpu-untiled": functools.partial(CpuBackend, tiles_short_rows=False)}
     if name == "cuda":
         return {f"emulated-{order}": functools.partial(emulated_backend, order) for order in ORDERS}
     if name == "triton":  # one process cannot both interpret kernels and compile them

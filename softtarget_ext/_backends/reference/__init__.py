@@ -5,12 +5,14 @@ from torch import Tensor
 
 from ..._checks import check_draws, check_ranges, counted_rows
 from ..._operands import NO_LABEL, Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
+from ..interface import decline
 from .draws import average_of_draws, draw_systematically
 from .rule import labels_of, observe, read_rows, report_changes, scale_rows, visit, write_outputs
 
 
 class ReferenceBackend:
     device_type: str | None = None
+    usual_forward = usual_backward = staticmethod(decline)
 
     def why_unavailable(self, device: torch.device) -> None:
         return None

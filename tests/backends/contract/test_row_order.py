@@ -109,10 +109,12 @@ def test_any_number_of_threads_and_any_run_give_the_same_bits(backend, set_threa
     # At 4099 classes, 4 rows are the CPU kernel's grain, and 16 are backward's.
     start = filled_criterion(4099, backend=backend.name, device=backend.device, update_every=1)
     rows = random_rows(torch.randint(6, (20,)), 4099).to(backend.device)
-    rows.target[3] = -100  # so that backward has to scale the rows
+    rows.target[3] = -100
     results = []
     for threads in (1, 4):
         set_threads(threads)
         criterion = copy.deepcopy(start)
-        results.append((*loss_and_gradient(criterion, *rows), criterion.ema, criterion.visits))
+        # A third of the loss, so that backward has to scale the rows.
+        outputs = loss_and_gradient(lambda *batch, run=criterion: run(*batch) / 3, *rows)
+        results.append((*outputs, criterion.ema, criterion.visits))
     assert_identical(*results)

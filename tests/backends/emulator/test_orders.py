@@ -15,7 +15,7 @@ from tests.support.tables import assert_identical, each_table, fill_table, store
 @pytest.fixture(autouse=True)
 def forget_the_choice_of_backend():
     yield
-    _backends._resolve.cache_clear()
+    _backends.resolve_on_device.cache_clear()
 
 
 # Many rows need several blocks to link or commit them. The rest are each tiling's shortest rows.

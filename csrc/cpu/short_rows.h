@@ -1,0 +1,230 @@
+// The dense pass for few classes, with a row in each lane of a vector.
+//
+// Along a short row, most of the time would go to folding lanes and to the row's scalar arithmetic.
+// Here a tile of kLanes rows is transposed, so that the same rule needs neither.
+#pragma once
+
+#include "row.h"
+#include "transpose.h"
+
+namespace softtarget::cpu {
+namespace {
+
+// The rows of a matrix that a tile holds. A lane is left out unless its bit is set.
+template <typename Number>
+struct Selection {
+  const Number* rows;
+  unsigned lanes;
+
+  bool has(int lane) const { return lanes >> lane & 1; }
+};
+
+// Fills whole squares of `columns`, with zeros in the lanes that are left out.
+template <typename T, typename Number>
+__attribute__((noinline, flatten)) void load_columns(const T* matrix, int64_t classes,
+                                                     Selection<Number> from, Floats* columns) {
+  for_each_vector(0, classes, [=](int at, int count) {
+    transpose_square(
+        [=](int lane) {
+          return from.has(lane) ? load(matrix + at + from.rows[lane] * classes, count) : Floats{};
+        },
+        [=](int column, Floats values) { columns[at + column] = values; });
+  });
+}
+
+template <typename T, typename Number>
+__attribute__((noinline, flatten)) void store_columns(T* matrix, int64_t classes,
+                                                      Selection<Number> to, const Floats* columns) {
+  for_each_vector(0, classes, [=](int at, int count) {
+    transpose_square([=](int column) { return columns[at + column]; },
+                     [=](int lane, Floats values) {
+                       if (to.has(lane))
+                         store(matrix + at + to.rows[lane] * classes, values, count);
+                     });
+  });
+}
+
+// Each lane's Visit. It depends on the sample's count of visits alone, which seldom changes.
+struct LaneVisits {
+  Ints counts = {};
+  unsigned planned = 0, reads_table = 0, writes_table = 0;  // a bit for each lane
+  MixOf<Floats> average = {}, target = {};
+  Ints has_average = {}, visits_after = {};
+
+  void plan(const Rule& rule, Ints wanted, unsigned lanes) {
+    unsigned missing = lanes & (~planned | bits_of(wanted != counts));
+    while (missing) {
+      const int32_t count = wanted[__builtin_ctz(missing)];
+      const Visit visit = plan_visit(rule, count);
+      const Ints is_alike = wanted == count;
+      const unsigned alike = bits_of(is_alike);
+      counts = is_alike ? wanted : counts;
+      planned |= alike;
+      missing &= ~alike;
+      reads_table = visit.reads_table ? reads_table | alike : reads_table & ~alike;
+      writes_table = visit.writes_table ? writes_table | alike : writes_table & ~alike;
+      has_average = is_alike ? Ints{} - int{visit.has_average} : has_average;
+      visits_after = is_alike ? Ints{} + visit.visits_after : visits_after;
+      set(is_alike, visit.average, average);
+      set(is_alike, visit.target, target);
+    }
+  }
+
+ private:
+  static void set(Ints lanes, const Mix& from, MixOf<Floats>& to) {
+    to.stored = lanes ? broadcast(from.stored) : to.stored;
+    to.prediction = lanes ? broadcast(from.prediction) : to.prediction;
+    to.label = lanes ? broadcast(from.label) : to.label;
+  }
+};
+
+struct Tile {
+  // The rows, which all have different samples.
+  int count = 0;
+  int32_t numbers[kLanes];
+  int64_t samples[kLanes];
+  int32_t labels[kLanes] = {};
+
+  Floats scores[kMaxShortRow];    // logits, then exponentials, then the gradient
+  Floats averages[kMaxShortRow];  // before the visit, then after it
+  Floats probabilities[kMaxShortRow];
+};
+
+struct TileResult {
+  Floats loss, mass, confidence;
+  unsigned is_finite;  // a bit for each lane
+};
+
+template <bool kHasOptions>
+TileResult apply_rule(const Forward& call, const Constants constants, const LaneVisits& lanes,
+                      Tile& tile) {
+  const int classes = call.batch.classes;
+  const MixOf<Floats> average = lanes.average, target = lanes.target;
+  const auto column = [&, labels = read_lanes<Ints>(tile.labels, kLanes)](int at) {
+    const float floor = constants.floor, scale = constants.label_scale;
+    const Floats exp = tile.scores[at], stored = tile.averages[at];
+    Floats label = labels == at ? broadcast(floor + scale) : broadcast(floor);
+    if constexpr (kHasOptions) {
+      if (call.batch.probabilities) label = floor + scale * tile.probabilities[at];
+      const float* const weight = call.rule.weight;
+      return Column<Floats, Floats>{exp, stored, label, broadcast(weight ? weight[at] : 1)};
+    } else {
+      return Column<Floats, Unweighted>{exp, stored, label, {}};
+    }
+  };
+
+  Floats shift = broadcast(-FLT_MAX);
+  for (int at = 0; at < classes; ++at) shift = running_max(tile.scores[at], shift);
+  RowSums<Floats> sums = {};
+  for (int at = 0; at < classes; ++at) {
+    const Floats shifted = tile.scores[at] - shift;
+    tile.scores[at] = exp_of_nonpositive(shifted);
+    sums.add(target, column(at), shifted);
+  }
+  const RowResultOf<Floats> result = finish_row(target, sums);
+  Floats largest_average = {};
+  for (int at = 0; at < classes; ++at) {
+    const auto before = column(at);
+    const Floats gradient = result.gradient(target, constants.scale, before);
+    tile.scores[at] = result.is_finite ? gradient : broadcast(NAN);
+    tile.averages[at] = result.mix(average, before);
+    largest_average = larger(tile.averages[at], largest_average);
+  }
+  const Ints is_weighted = call.rule.weighs_by_confidence ? lanes.has_average : Ints{};
+  return {result.is_finite ? result.loss(log_of_at_least_one(result.sum)) : broadcast(NAN),
+          result.mass, is_weighted & result.is_finite ? largest_average : broadcast(1),
+          bits_of(result.is_finite)};
+}
+
+template <typename T, bool kHasOptions>
+void visit_tile(const DenseForward& call, Constants constants, RowState* rows, LaneVisits& lanes,
+                Tile& tile) {
+  const Batch& batch = call.batch;
+  const DenseTable& table = call.table;
+  const int classes = batch.classes, count = tile.count;
+  const Selection<int32_t> all = {tile.numbers, (1u << count) - 1};
+  const auto samples = [&](unsigned some) {
+    return Selection<int64_t>{tile.samples, all.lanes & some};
+  };
+
+  int32_t counts[kLanes] = {};
+  for (int lane = 0; lane < count; ++lane) {
+    counts[lane] = table.visits[tile.samples[lane]];
+    if (batch.labels) tile.labels[lane] = static_cast<int32_t>(batch.labels[tile.numbers[lane]]);
+  }
+  if (!batch.labels) write_lanes(tile.labels, Ints{} + kNoLabel, kLanes);
+  load_columns(static_cast<const T*>(batch.logits), classes, all, tile.scores);
+  if (batch.probabilities) load_columns(batch.probabilities, classes, all, tile.probabilities);
+  lanes.plan(call.rule, read_lanes<Ints>(counts, kLanes), all.lanes);
+  load_columns(table.ema, classes, samples(lanes.reads_table), tile.averages);
+
+  const TileResult result = apply_rule<kHasOptions>(call, constants, lanes, tile);
+
+  if (const auto written = samples(lanes.writes_table & result.is_finite); written.lanes) {
+    store_columns(table.ema, classes, written, tile.averages);
+  }
+  if (auto* const gradient = static_cast<GradientOf<T>*>(call.outputs.gradient)) {
+    store_columns(gradient, classes, all, tile.scores);
+  }
+  for (int lane = 0; lane < count; ++lane) {
+    const int number = tile.numbers[lane];
+    report_row(call, constants, result.loss[lane], result.mass[lane], result.confidence[lane],
+               number, rows[number]);
+    if (!(result.is_finite >> lane & 1)) continue;
+    count_visit(call, tile.samples[lane], lanes.visits_after[lane], [&] {
+      const bool has_label = !kHasOptions || batch.labels;
+      return has_label ? tile.labels[lane] : Row<T>(call, number).checked_label(classes);
+    });
+  }
+}
+
+// `row` has one before it. The processor finds consecutive samples by itself.
+inline void prefetch_sample(const DenseForward& call, const RowState* row) {
+  if (row->sample == row[-1].sample + 1 || row->sample == kIgnored) return;
+  const int classes = call.batch.classes;
+  const float* const average = call.table.ema + row->sample * classes;
+  for (int at = 0; at < classes; at += 16) __builtin_prefetch(average + at);  // a cache line
+  __builtin_prefetch(average + classes - 1);
+  __builtin_prefetch(call.table.visits + row->sample);
+  if (call.table.check.labels) __builtin_prefetch(call.table.check.labels + row->sample);
+}
+
+// Each lane follows a chain to its end, and then takes the next chain that starts in the range.
+template <typename T, bool kHasOptions>
+__attribute__((flatten)) void visit_short_chains(const DenseForward call, Constants constants,
+                                                 RowState* rows, int begin, int end) {
+  constexpr int kPrefetchDistance = 32;
+  LaneVisits lanes;
+  Tile tile;
+  int count = 0;
+  const auto take = [&](int row) {
+    tile.numbers[count] = row;
+    tile.samples[count++] = rows[row].sample;
+  };
+  for (int first = begin; first < end || count > 0;) {
+    bool has_more = count > 0;
+    for (; count < kLanes && first < end; ++first) {
+      if (first + kPrefetchDistance < end) prefetch_sample(call, rows + first + kPrefetchDistance);
+      if (rows[first].sample == kIgnored) {
+        skip_row<T>(call, first);
+      } else if (rows[first].previous == kNoRow) {
+        take(first);
+        has_more |= rows[first].next != kNoRow;
+      }
+    }
+    tile.count = std::exchange(count, 0);
+    visit_tile<T, kHasOptions>(call, constants, rows, lanes, tile);
+    for (int lane = 0; has_more && lane < tile.count; ++lane) {
+      if (const int next = rows[tile.numbers[lane]].next; next != kNoRow) take(next);
+    }
+  }
+}
+
+void short_rows(const DenseForward& call, Constants constants, RowState* rows, int begin, int end) {
+  with_variant(call, [&](auto type, auto has_options) {
+    visit_short_chains<decltype(type), has_options()>(call, constants, rows, begin, end);
+  });
+}
+
+}  // namespace
+}  // namespace softtarget::cpu
