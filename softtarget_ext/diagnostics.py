@@ -11,13 +11,13 @@ from torch import Tensor
 from ._checks import check_is_tensor
 from ._module.loss import SoftTargetLoss
 from ._ops.inputs import to_int64
+from ._tables.chunks import row_chunks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = ["LabelIssues", "colabel_covariance", "find_label_issues", "plot_colabel_covariance"]
 
-_CHUNK_ELEMENTS = 2**22
 _MAX_NAMED_CLASSES = 50  # more names than this would overlap
 
 
@@ -58,9 +58,7 @@ def find_label_issues(
     index = is_ranked.nonzero()[:, 0]
     labels = labels[index]
     score, suggested = labels.new_empty(len(index), dtype=torch.float32), torch.empty_like(labels)
-    size = _chunk_rows(criterion.num_classes)
-    for start in range(0, len(index), size):
-        chunk = slice(start, start + size)
+    for chunk in row_chunks(len(index), criterion.num_classes):
         averages = criterion.averages(index[chunk])
         score[chunk] = averages.gather(1, labels[chunk, None])[:, 0]
         suggested[chunk] = averages.argmax(1)
@@ -122,10 +120,6 @@ def plot_colabel_covariance(
     return axes
 
 
-def _chunk_rows(classes: int) -> int:
-    return max(1, _CHUNK_ELEMENTS // classes)
-
-
 def _in_chunks(source: Tensor | SoftTargetLoss) -> tuple[Iterable[Tensor], int, torch.device]:
     """The rows a few at a time, with their class count and device."""
     if isinstance(source, SoftTargetLoss):
@@ -140,10 +134,10 @@ def _in_chunks(source: Tensor | SoftTargetLoss) -> tuple[Iterable[Tensor], int, 
             f"probabilities must have shape [samples, classes] with at least 2 classes, got {shape}"
         )
     samples, classes = shape
-    size = _chunk_rows(classes)
+    chunks = row_chunks(samples, classes)
     if isinstance(source, Tensor):
-        return source.split(size), classes, device
-    ranges = (torch.arange(at, min(at + size, samples)) for at in range(0, samples, size))
+        return (source[chunk] for chunk in chunks), classes, device
+    ranges = (torch.arange(chunk.start, chunk.stop) for chunk in chunks)
     return map(source.averages, ranges), classes, device
 
 

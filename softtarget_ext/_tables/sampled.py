@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._backends.reference.draws import average_of_draws, draw_systematically
 from .._operands import NO_LABEL, SampledTensors
+from .chunks import row_chunks
 from .dense import DenseTable
 from .table import Table, in_gigabytes
 
@@ -51,7 +52,7 @@ class SampledTable(Table):
         """A dense table's state as this table's."""
         visits = visits.to(ema.device, torch.int32, copy=True)
         drawn = visits.new_zeros(len(visits), self.draws)
-        for chunk in () if ema.is_meta else self.chunks():
+        for chunk in () if ema.is_meta else row_chunks(*ema.shape):
             averages, counts = ema[chunk].detach().float(), visits[chunk]
             has_mass = (averages > 0).any(1)
             # An average with no mass cannot be drawn from, so that sample starts a new one.

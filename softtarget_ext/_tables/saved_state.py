@@ -8,9 +8,8 @@ from torch import Tensor
 
 from .._operands import NO_LABEL
 from .._options import INT32_MAX
+from .chunks import row_chunks
 
-# Whole tables are read in chunks of about this many elements, so that temporaries stay small.
-CHUNK_ELEMENTS = 2**22
 _FORMATS = {
     1: "a dense table's: build the criterion without draws",
     2: "a sampled table's: build the criterion with the draws that it was saved with",
@@ -69,12 +68,11 @@ def first_invalid(tensor: Tensor, is_valid: Callable[[Tensor], Tensor]) -> list[
     """The position of the first element that is not valid, found a few rows at a time."""
     if tensor.is_meta:
         return None
-    size = max(1, CHUNK_ELEMENTS // max(1, tensor[:1].numel()))
-    for start in range(0, len(tensor), size):
-        valid = is_valid(tensor[start : start + size].detach())
+    for chunk in row_chunks(len(tensor), tensor[:1].numel()):
+        valid = is_valid(tensor[chunk].detach())
         if not valid.all():
             row, *column = (~valid).nonzero()[0].tolist()
-            return [start + row, *column]
+            return [chunk.start + row, *column]
     return None
 
 

@@ -1,7 +1,7 @@
 """What every kind of table provides, and the part that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from .._operands import NO_LABEL, StoredTensors
 from .._ops.inputs import is_capturing
 from .memory import host_memory
-from .saved_state import CHUNK_ELEMENTS, check_saved_tensor, check_scalars, check_shapes
+from .saved_state import check_saved_tensor, check_scalars, check_shapes
 
 
 class Table(ABC):
@@ -67,11 +67,6 @@ class Table(ABC):
         """A field of ``tensors``, as the criterion's attribute and its state hold it."""
         tensor: Tensor = getattr(self.tensors, field)
         return tensor
-
-    def chunks(self) -> Iterator[slice]:
-        """Ranges of samples whose dense averages are small."""
-        size = max(1, CHUNK_ELEMENTS // self.num_classes)
-        return (slice(start, start + size) for start in range(0, self.num_samples, size))
 
     def reset(self) -> None:
         for name, tensor in self._named_tensors().items():
