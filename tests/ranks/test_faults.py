@@ -29,8 +29,9 @@ from tests.ranks.steps import (
     step,
     train,
     trained_pair,
+    with_draws,
 )
-from tests.support.problem import assert_same_bits, draw, new_criterion
+from tests.support.problem import CLASSES, SAMPLES, assert_same_bits, draw, new_criterion
 from tests.support.world import on_every_rank
 
 
@@ -110,6 +111,21 @@ def test_running_out_of_memory_in_the_pass_is_raised_on_all(rank, size, kind):
     ):
         shared(*draw(4, rank))
     train(shared, alone, rank, size)
+
+
+@at_sizes(2)
+@with_draws
+@pytest.mark.parametrize("call", ["cpu", "torch", "linear"])
+@on_every_rank
+def test_a_damaged_row_is_named_by_its_sample(rank, size, kind, call):
+    shared = new_criterion(**kind, backend="auto" if call == "linear" else call)
+    visits = shared.visits.to_local() if shared.shard else shared.visits
+    if not shared.shard or rank == size - 1:
+        visits[-1] = -1
+    logits, labels, _ = draw(3, rank)
+    operands = (logits, torch.eye(CLASSES)) if call == "linear" else (logits,)
+    with refused(shared, IndexError, f"damaged: sample {SAMPLES - 1} has"):
+        (shared.linear if call == "linear" else shared)(*operands, labels, [4, SAMPLES - 1, 7])
 
 
 @at_sizes(2)
