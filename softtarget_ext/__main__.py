@@ -44,10 +44,9 @@ def _installation() -> Iterator[tuple[str, str]]:
     yield "softtarget_ext", __version__
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "torch", torch.__version__
-    try:
-        yield "Triton", importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        yield "Triton", "not installed"
+    # torch's ROCm and nightly builds bring Triton under other names.
+    tritons = importlib.metadata.packages_distributions().get("triton")
+    yield "Triton", importlib.metadata.version(tritons[0]) if tritons else "not installed"
     if native.unavailable:
         yield "Build", native.unavailable.reason
         return

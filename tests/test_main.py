@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from softtarget_ext import __version__, available_backends
-from softtarget_ext.__main__ import main
+from softtarget_ext.__main__ import _installation, main
 from softtarget_ext._backends import BACKENDS, native
 from softtarget_ext._backends.interface import Unavailable
 from softtarget_ext._backends.reference import ReferenceBackend
@@ -34,6 +34,17 @@ def test_the_command_reports_the_build_and_every_back_end():
     for name in available_backends("cpu"):
         assert re.search(rf"^  {name} +ok", report, re.MULTILINE)
     assert re.search(r"cuda +cannot run: .*NVIDIA GPU", report)
+
+
+def test_triton_is_found_under_the_name_of_another_distribution(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert dict(_installation())["Triton"] == "not installed"
+    folder = tmp_path / "other" / "triton_rocm-3.6.1.dist-info"
+    folder.mkdir(parents=True)
+    (folder / "METADATA").write_text("Name: triton-rocm\nVersion: 3.6.1\n")
+    (folder / "top_level.txt").write_text("triton\n")
+    sys.path.append(str(folder.parent))
+    assert dict(_installation())["Triton"] == "3.6.1"
 
 
 @pytest.mark.gpu
