@@ -11,6 +11,10 @@ from torch.utils.data import IterableDataset, Subset
 from .forwarding import DatasetWrapper
 from .items import with_index
 
+_NEEDS_SEPARATE_ITEMS = (
+    "IndexedDataset cannot number a filtered batch, and a collated one needs criterion.track()"
+)
+
 
 class IndexedDataset(DatasetWrapper):
     """A map-style data set whose items also carry their sample number::
@@ -53,13 +57,7 @@ class IndexedDataset(DatasetWrapper):
         if _overrides_only_getitem(type(self)):
             return [self[key] for key in keys]
         numbers = sample_numbers(keys, len(self)).tolist()
-        items = fetch_items(self.dataset, keys)
-        if isinstance(items, Mapping) or len(items) != len(keys):
-            raise TypeError(
-                f"{type(self.dataset).__name__}.__getitems__ must return one item for each of its "
-                f"{len(keys)} keys, got a {type(items).__name__} of {len(items)}: IndexedDataset "
-                "cannot number a filtered batch, and a collated one needs criterion.track()"
-            )
+        items = fetch_separate_items(self.dataset, keys, _NEEDS_SEPARATE_ITEMS)
         return [with_index(item, index) for item, index in zip(items, numbers, strict=True)]
 
     def __repr__(self) -> str:
@@ -94,6 +92,17 @@ def fetch_items(dataset: Any, keys: Sequence[Any]) -> Any:
     if getattr(dataset, "__getitems__", None):
         return dataset.__getitems__(keys)
     return [dataset[key] for key in keys]
+
+
+def fetch_separate_items(dataset: Any, keys: Sequence[Any], reason: str) -> Any:
+    """The same, for a caller that needs one item for each key. An error gives its ``reason``."""
+    items = fetch_items(dataset, keys)
+    if isinstance(items, Mapping) or len(items) != len(keys):
+        raise TypeError(
+            f"{type(dataset).__name__}.__getitems__ must return one item for each of its "
+            f"{len(keys)} keys, got a {type(items).__name__} of {len(items)}: {reason}"
+        )
+    return items
 
 
 def whole_dataset(dataset: Any) -> tuple[Any, NDArray[np.int64]]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..._data.dataset import IndexedDataset, fetch_items, sample_numbers
+from ..._data.dataset import IndexedDataset, fetch_separate_items, sample_numbers
 from ._tasks import IGNORED, Task
 
 ROWS = "softtarget_rows"  # a batch's rows, shaped as its labels
@@ -162,14 +162,8 @@ def label_key(batch: Mapping[str, Any]) -> str:
 
 
 def _fetch(dataset: Any, keys: Sequence[Any]) -> Any:
-    items = fetch_items(dataset, keys)
-    if isinstance(items, Mapping) or len(items) != len(keys):
-        raise TypeError(
-            f"{type(dataset).__name__}.__getitems__ must return one item for each of its "
-            f"{len(keys)} keys, got a {type(items).__name__} of {len(items)}: the SoftTarget "
-            "trainer cannot number a batch that is already collated or filtered"
-        )
-    return items
+    reason = "the SoftTarget trainer cannot number a batch that is already collated or filtered"
+    return fetch_separate_items(dataset, keys, reason)
 
 
 def _is_like(value: Any, labels: Tensor) -> TypeGuard[Tensor]:
