@@ -1,6 +1,5 @@
 """One evaluation-mode pass of a model over a loader that knows its sample numbers."""
 
-import contextlib
 import copy
 import itertools
 import operator
@@ -8,15 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, default_collate, default_convert
+from torch.utils.data import default_collate, default_convert
 
 from .. import _compat
 from .._ops.inputs import Index
 from .._warnings import warn
 from .collation import ROWS_CHANGED, integer_columns, mixes_labels
 from .dataset import IndexedDataset, is_map_style, whole_dataset
+from .evaluation import batch_to_device, in_evaluation_mode
 from .tracking import tracked_batches
 
 
@@ -30,10 +29,11 @@ def observe_loader(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     first_weight = next(itertools.chain(model.parameters(), model.buffers()), None)
-    with _evaluating(model), torch.no_grad():
+
+    def observe_all() -> None:
         for batch, index in _with_indices(loader):
             if first_weight is not None:
-                batch = _to_device(batch, first_weight.device)
+                batch = batch_to_device(batch, first_weight.device)
             logits = model(_first_item(batch)) if forward is None else forward(model, batch)
             if not isinstance(logits, Tensor):
                 raise TypeError(
@@ -42,19 +42,7 @@ def observe_loader(
                 )
             observe(logits, index)
 
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, mode in modes:  # through train(), where adapters undo what eval() merged
-            if module.training != mode:
-                module.train(mode)
-        for module, mode in modes:  # a second parent may have changed a shared child again
-            module.training = mode
+    in_evaluation_mode(model, observe_all)
 
 
 def _with_indices(loader: Iterable[Any]) -> Iterator[tuple[Any, Index]]:
@@ -79,7 +67,8 @@ def _with_indices(loader: Iterable[Any]) -> Iterator[tuple[Any, Index]]:
 
 def _with_own_workers(loader: Any) -> Any:
     """Persistent workers serve one loop at a time: restarting them would end the caller's epoch."""
-    running = _compat.persistent_iterator(loader) if type(loader) is DataLoader else None
+    is_plain = _compat.iterates_as_data_loader(type(loader))
+    running = _compat.persistent_iterator(loader) if is_plain else None
     if running is None or _compat.batches_yielded(running) == operator.length_hint(loader):
         return loader
     twin = copy.copy(loader)
@@ -102,7 +91,8 @@ def _puts_index_last(loader: Any) -> bool:
     batch = (default_collate if is_plain else loader.collate_fn)(items)
     if mixes_labels(labels, batch):
         warn(ROWS_CHANGED)
-    last = np.asarray(batch[-1])
+    # NumPy cannot read a tensor that is on a GPU, or in bfloat16.
+    last = np.asarray(batch[-1].tolist() if isinstance(batch[-1], Tensor) else batch[-1])
     return last.ndim == 1 and sorted(last.tolist()) == numbers
 
 
@@ -110,12 +100,3 @@ def _first_item(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return next(value for key, value in batch.items() if key != "index")
     return batch[0] if isinstance(batch, tuple | list) else batch
-
-
-def _to_device(batch: Any, device: torch.device) -> Any:
-    def can_move(part: Any) -> bool:  # tensors, packed sequences, a tokeniser's output
-        return hasattr(part, "to")
-
-    return _compat.tree_map(
-        lambda part: part.to(device) if can_move(part) else part, batch, is_leaf=can_move
-    )

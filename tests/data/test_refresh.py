@@ -1,9 +1,20 @@
 """refresh() observes every sample once, in evaluation mode, and leaves the model as it was."""
 
+import inspect
+import itertools
+import sys
+
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from softtarget_ext import IndexedDataset
 from tests.support.filing import (
@@ -31,6 +42,10 @@ class Adapter(nn.Identity):
     def train(self, mode=True):
         self.is_merged = not mode
         return super().train(mode)
+
+
+class OwnLoader(DataLoader):
+    pass
 
 
 def collate_reversed(items):
@@ -73,12 +88,22 @@ def test_a_tracked_loader_is_observed(criterion, dataset):
         make_loader(),
         make_loader(LOGITS),
         make_loader(TensorDataset(LOGITS, LABELS, LABELS)),
+        make_loader(TensorDataset(LOGITS, LOGITS.bfloat16())),
         make_loader(DICTS.dataset),
         make_loader(INDEXED, collate_fn=lambda items: default_collate(items)[:2]),
         make_loader(ConcatDataset([IndexedDataset(Subset(DATASET, range(5)))] * 2)),
         list(make_loader()),
     ],
-    ids=["pairs", "bare", "triples", "dicts", "index dropped", "joined after wrapping", "list"],
+    ids=[
+        "pairs",
+        "bare",
+        "triples",
+        "bfloat16",
+        "dicts",
+        "index dropped",
+        "joined after wrapping",
+        "list",
+    ],
 )
 def test_nothing_else_is_taken_for_the_index(criterion, loader):
     with pytest.raises(ValueError, match=r"sample numbers.*track.*IndexedDataset.*observe"):
@@ -128,6 +153,14 @@ def test_refresh_between_drawing_a_batch_and_training_on_it(criterion, options, 
     assert_filed(criterion, 3 + 1)
 
 
+def test_refresh_leaves_a_subclasses_persistent_workers_to_the_loop(criterion):
+    loader = OwnLoader(INDEXED, batch_size=4, num_workers=1, persistent_workers=True)
+    for batch in loader:
+        criterion.refresh(MODEL, loader)
+        criterion(*batch)
+    assert_filed(criterion, 3 + 1)
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_each_submodule_gets_its_own_mode_back(criterion, fails):
     def forward(model, batch):
@@ -149,6 +182,39 @@ def test_each_submodule_gets_its_own_mode_back(criterion, fails):
     assert frozen.num_batches_tracked == 0
     assert torch.is_grad_enabled()
     assert criterion.visits.sum() == (0 if fails else SAMPLES)
+
+
+def is_interrupted(run, at_call):
+    """Runs with an interrupt at the start of a Python function, where a signal's would come."""
+    calls = itertools.count()
+
+    def interrupt(frame, event, _):
+        # A generator that is being closed would swallow it.
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if event == "call" and not is_generator and next(calls) == at_call:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt)
+        run()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_the_modes_come_back_wherever_an_interrupt_lands(criterion):
+    model = nn.Sequential(Adapter(), nn.Dropout().eval(), nn.Dropout())
+    for at_call in itertools.count():
+        with torch.enable_grad():
+            was_cut = is_interrupted(lambda: criterion.refresh(model, []), at_call)
+            assert torch.is_grad_enabled()
+        assert [module.training for module in model.modules()] == [True, True, False, True]
+        assert not model[0].is_merged
+        if not was_cut:
+            break
+    assert at_call > 2 * len(model)  # more than the calls of train()
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -16,7 +16,7 @@ def save_table(
     criterion: SoftTargetLoss, checkpoint: str, fingerprint: str | None, is_writer: bool
 ) -> None:
     """Call it on every rank. ``fingerprint`` stands for the numbering of the tokens."""
-    if getattr(criterion, "shard", False):
+    if criterion.shard:
         state_dict_saver.save(
             {"criterion": criterion}, checkpoint_id=Path(checkpoint, _SHARDS_FOLDER)
         )

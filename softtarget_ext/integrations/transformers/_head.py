@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._data.refresh import _evaluating
-from ._interception import Call, run_intercepted
+from ..._data.evaluation import in_evaluation_mode
+from ._interception import Call, run_without_loss
 from ._isolation import keeping_random_state
 from ._tasks import base_model, output_head
 
@@ -62,7 +62,6 @@ def find_head(model: nn.Module, batch: Mapping[str, Any]) -> Head | None:
     if not _is_plain(linear):
         return None
     outputs: list[Tensor] = []
-    calls: list[Call] = []
 
     def known_values(hidden: Tensor, shape: tuple[int, ...]) -> Tensor:
         torch.set_grad_enabled(True)  # from here on, to see what else reaches the loss
@@ -70,19 +69,13 @@ def find_head(model: nn.Module, batch: Mapping[str, Any]) -> Head | None:
         outputs.append(values.expand(shape).clone().requires_grad_())
         return outputs[-1].clone()
 
-    def note(call: Call) -> Tensor:
-        calls.append(call)
-        return call.logits.new_zeros(call.target.shape if call.reduction == "none" else ())
-
-    with (
-        keeping_random_state(linear.weight.device),
-        _evaluating(model),
-        torch.no_grad(),
-        _standing_in(linear, known_values) as inputs,
-    ):
+    def trial() -> tuple[Any, list[Call]]:
         base_model(model).training = True  # for any term that it adds only in training
+        return run_without_loss(model, batch)
+
+    with keeping_random_state(linear.weight.device), _standing_in(linear, known_values) as inputs:
         try:
-            result = run_intercepted(lambda inputs: model(**inputs), batch, note)
+            result, calls = in_evaluation_mode(model, trial)
         except (RuntimeError, ValueError, IndexError):
             # The model needs every position's logits. A fault of another kind will come again.
             return None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import get_default_nowrap_functions
 
 from ... import _compat
@@ -70,6 +70,17 @@ def run_intercepted(
             "with its own compute_loss must come before SoftTargetMixin"
         )
     return result
+
+
+def run_without_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Any, list[Call]]:
+    """The model's outputs, with zero for each cross-entropy, and the arguments of those calls."""
+    calls: list[Call] = []
+
+    def note(call: Call) -> Tensor:
+        calls.append(call)
+        return call.logits.new_zeros(call.target.shape if call.reduction == "none" else ())
+
+    return run_intercepted(lambda inputs: model(**inputs), batch, note), calls
 
 
 class _WatchedLabels(Tensor):

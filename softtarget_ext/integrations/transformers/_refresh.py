@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
-from ..._data.refresh import _evaluating, _to_device
+from ..._data.evaluation import batch_to_device, in_evaluation_mode
 from ..._module.loss import SoftTargetLoss
 from ._head import Head, find_head
 from ._indexed import logits_of, require_keys, without
-from ._interception import Call, run_intercepted
+from ._interception import run_without_loss
 from ._isolation import keeping_random_state
 from ._numbering import NO_ROW, ROWS, Collator
 from ._tasks import Task
@@ -45,10 +45,11 @@ def fill_table(
     )
     is_silent = args.disable_tqdm or args.process_index != 0
     device = next(model.parameters(), torch.empty(0, device=args.device)).device
-    head = None
-    with keeping_random_state(args.device), _evaluating(model), torch.no_grad():
+
+    def observe_all() -> None:
+        head = None
         for step, batch in enumerate(tqdm(loader, "Filling the table", disable=is_silent)):
-            batch = _to_device(dict(batch), device)
+            batch = batch_to_device(dict(batch), device)
             if step == 0 and may_fuse:
                 head = find_head(model, batch)
             rows, index, to_logits = _predictions(model, batch, task, head)
@@ -56,6 +57,9 @@ def fill_table(
             for chunk in _chunks(kept, criterion, ranks, args.device):
                 logits = to_logits(rows[chunk]).to(args.device)
                 criterion.observe(logits, index[chunk].to(args.device))
+
+    with keeping_random_state(args.device):
+        in_evaluation_mode(model, observe_all)
 
 
 def _predictions(
@@ -67,14 +71,8 @@ def _predictions(
         require_keys(batch, key)
         logits = logits_of(model(**without(batch, "labels", key)))
         return logits.movedim(1, -1).flatten(0, -2), batch[key].flatten(), lambda rows: rows
-    calls: list[Call] = []
-
-    def note(call: Call) -> Tensor:
-        calls.append(call)
-        return call.logits.new_zeros(call.target.shape if call.reduction == "none" else ())
-
     with head.left_out() if head else contextlib.nullcontext([]) as hidden:
-        run_intercepted(lambda inputs: model(**inputs), batch, note)
+        _, calls = run_without_loss(model, batch)
     if head and hidden:
         return hidden[0], calls[0].samples, head.logits
     return calls[0].logits, calls[0].samples, lambda rows: rows
