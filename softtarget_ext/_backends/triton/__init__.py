@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ..._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
-from ..gpu import GpuBackend
+from ..alignment import aligned
 from ..interface import Unavailable
 
 
-class TritonBackend(GpuBackend):
-    max_rows_linked_in_kernel = 16384
+class TritonBackend:
+    device_type: str | None = "cuda"
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
@@ -28,6 +28,14 @@ class TritonBackend(GpuBackend):
                 return Unavailable("Triton is not installed")
             return Unavailable(f"Triton does not start: {error}", is_broken=True)
         return None
+
+    def dense_pass(
+        self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
+    ) -> None:
+        batch, aligned_table, rule = aligned(batch, table, rule)
+        self._launches.dense_pass(batch, aligned_table, rule, record, outputs)
+        if record and aligned_table.ema is not table.ema:
+            table.ema.copy_(aligned_table.ema)
 
     def sampled_pass(
         self,
@@ -45,18 +53,6 @@ class TritonBackend(GpuBackend):
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
         self._launches.backward(gradient, factors, upstream, result)
-
-    def _launch_dense(
-        self,
-        batch: Batch,
-        table: DenseTensors,
-        rule: Rule,
-        record: bool,
-        outputs: Outputs | None,
-        workspace: Tensor,
-        is_linked: bool,
-    ) -> None:
-        self._launches.dense_pass(batch, table, rule, record, outputs, workspace, is_linked)
 
     @functools.cached_property
     def _launches(self) -> ModuleType:

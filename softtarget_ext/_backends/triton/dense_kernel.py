@@ -22,7 +22,7 @@ from .label_check import (
     reduce_argmax,
     report_changes,
 )
-from .outputs import KernelOutputs, write_row_outputs
+from .outputs import KernelOutputs, load_gradient_scale, write_row_outputs
 from .rule import (
     Chunk,
     KernelRule,
@@ -36,7 +36,12 @@ from .rule import (
     merge_sums,
     plan_visit,
     sum_chunk,
+    total_sums,
 )
+
+# A long row's sums are kept for each lane, so threads exchange nothing until the sweep has ended.
+# A lane takes this many classes of each chunk, all of which one thread holds.
+_FOLDS = tl.constexpr(4)
 
 
 class KernelDenseTable(NamedTuple):
@@ -60,14 +65,15 @@ def dense_rows(
     check: LabelCheck,  # off unless the pass records and has a target
     rule: KernelRule,
     outputs: KernelOutputs,
-    links: tl.tensor,  # [2, rows]: previous, next. Read only if the pass records
+    links: tl.tensor,  # [2, rows]: an earlier row, the next row. Read only if the pass records
     records: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    outputs = load_gradient_scale(outputs, batch.num_rows)
     row = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
-    previous = tl.load(links + row, (row < batch.num_rows) & is_set(records), other=NO_ROW)
+    earlier = tl.load(links + row, (row < batch.num_rows) & is_set(records), other=NO_ROW)
     first = read_rows(batch, rule, row, TILE.classes)
-    row = tl.where(previous == NO_ROW, first.row, NO_ROW)
+    row = tl.where(earlier == NO_ROW, first.row, NO_ROW)
     while tl.max(row) != NO_ROW:
         is_row = row != NO_ROW
         following = tl.load(links + batch.num_rows + row, is_row & is_set(records), other=NO_ROW)
@@ -108,7 +114,8 @@ def _visit(
     largest_average = tl.full((TILE.rows, 1), 0, tl.float32)
     argmax = empty_argmax(TILE.rows, 1)
     if CLASSES <= BLOCK:
-        argmax = _update_argmax(batch, check, argmax, raw, CLASSES)
+        if batch.probabilities is not None and check.is_on != 0:
+            argmax = merge_argmax(argmax, reduce_argmax(_candidates(raw, CLASSES)))
         chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
         result = finish_row(sum_chunk(chunk, -FLOAT32_MAX), visit.target)
         largest_average = _write(
@@ -117,15 +124,17 @@ def _visit(
     else:
         if batch.probabilities is not None and check.is_on != 0:
             # A sweep of its own, since the two below have no registers to spare.
+            lanes = empty_argmax(TILE.rows, BLOCK)
             for start in range(0, CLASSES, BLOCK):
                 raw = _load(batch, table, rows, start + columns, CLASSES)
-                argmax = _update_argmax(batch, check, argmax, raw, CLASSES)
-        sums = empty_sums(TILE.rows)
+                lanes = merge_argmax(lanes, _candidates(raw, CLASSES))
+            argmax = merge_argmax(argmax, reduce_argmax(lanes))
+        sums = empty_sums((TILE.rows, 1, BLOCK // _FOLDS))
         for start in range(0, CLASSES, BLOCK):
             raw = _load(batch, table, rows, start + columns, CLASSES)
             chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
-            sums = merge_sums(sums, sum_chunk(chunk, sums.largest))
-        result = finish_row(sums, visit.target)
+            sums = merge_sums(sums, sum_chunk(_folded(chunk), sums.largest))
+        result = finish_row(total_sums(sums), visit.target)
         for done in range(0, CLASSES, BLOCK):
             start = (CLASSES - 1) // BLOCK * BLOCK - done
             raw = _load(batch, table, rows, start + columns, CLASSES)
@@ -166,13 +175,9 @@ def _load(
 
 
 @triton.jit
-def _update_argmax(
-    batch: KernelBatch, check: LabelCheck, argmax: Argmax, raw: RawChunk, CLASSES: tl.constexpr
-) -> Argmax:
-    if batch.probabilities is not None and check.is_on != 0:
-        value = tl.where(raw.column < CLASSES, raw.probabilities, float("-inf"))
-        argmax = merge_argmax(argmax, reduce_argmax(Argmax(value=value, column=raw.column)))
-    return argmax
+def _candidates(raw: RawChunk, CLASSES: tl.constexpr) -> Argmax:
+    value = tl.where(raw.column < CLASSES, raw.probabilities, float("-inf"))
+    return Argmax(value=value, column=raw.column)
 
 
 @triton.jit
@@ -200,6 +205,22 @@ def _to_chunk(
 
 
 @triton.jit
+def _folded(chunk: Chunk) -> Chunk:
+    """What the sums need of a chunk, as [rows, folds, lanes]."""
+    SHAPE: tl.constexpr = (chunk.logits.shape[0], _FOLDS, chunk.logits.shape[1] // _FOLDS)
+    weight = chunk.weight
+    if len(weight.shape) != 0:
+        weight = tl.reshape(weight, SHAPE)
+    return Chunk(
+        column=chunk.column,
+        logits=tl.reshape(chunk.logits, SHAPE),
+        fixed_average=chunk.fixed_average,
+        fixed_target=tl.reshape(chunk.fixed_target, SHAPE),
+        weight=weight,
+    )
+
+
+@triton.jit
 def _write(
     table: KernelDenseTable,
     rule: KernelRule,
@@ -220,7 +241,7 @@ def _write(
     if rule.weighs_by_confidence != 0:
         largest_average = tl.maximum(largest_average, tl.max(average, 1, keep_dims=True))
     if outputs.is_wanted != 0:
-        gradient = gradient_at(visit, result, chunk, exp, outputs.gradient_scale)
+        gradient = gradient_at(visit, result, chunk, exp, outputs.terms.gradient_scale)
         store_float(
             outputs.gradient + row_offset(rows, CLASSES) + chunk.column,
             tl.where(rows.is_counted, gradient, 0.0),

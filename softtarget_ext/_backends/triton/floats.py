@@ -8,6 +8,7 @@ import triton.language as tl
 from .variant import IS_INTERPRETED
 
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+FLOAT32_MIN = tl.constexpr(2.0**-126)  # the least normal number
 LOG2_E = tl.constexpr(math.log2(math.e))
 # The interpreter's own casts to and from bfloat16 truncate, and get subnormal numbers wrong.
 EMULATES_CASTS = tl.constexpr(IS_INTERPRETED)

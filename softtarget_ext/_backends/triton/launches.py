@@ -1,4 +1,8 @@
-"""The kernels that each operation launches, and their arguments."""
+"""The kernels that each operation launches, and their arguments.
+
+At ordinary batch sizes the GPU waits for the host. So the usual call slices and views no tensor,
+and builds its named tuples by position, which is quicker.
+"""
 
 import math
 
@@ -8,29 +12,23 @@ from torch import Tensor
 
 from ..._checks import check_draws, check_ranges, counted_rows
 from ..._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableTensors, Updates
-from ..alignment import pack_width
-from .batch import KernelBatch
+from . import signatures, tiles
+from .batch import NO_ROW, KernelBatch
 from .dense_kernel import KernelDenseTable
+from .divisor import Count, LossTerms
 from .label_check import LabelCheck
+from .link_kernel import Keys
 from .outputs import KernelOutputs
 from .rule import KernelRule
+from .run_kernels import Runs
 from .sampled_kernel import KernelSampledTable, KernelUpdates
-from .signatures import (
-    claim_variant,
-    dense_variant,
-    link_variant,
-    reduce_variant,
-    sampled_variant,
-    scale_variant,
-    write_variant,
-)
-from .tiles import is_plain_call, vector_width
+from .scale_kernels import Scaling
 from .variant import IS_INTERPRETED
 
-_NO_OUTPUTS = KernelOutputs(
-    is_wanted=False, gradient=None, factors=None, loss_terms=None, gradient_scale=1.0
-)
+_NO_TERMS = LossTerms(buffer=None, is_mean=False, is_counted=False, gradient_scale=1.0)
+_NO_OUTPUTS = KernelOutputs(is_wanted=False, gradient=None, factors=None, terms=_NO_TERMS)
 _NO_UPDATES = KernelUpdates(is_wanted=False, has_labels=False, drawn=None, visits=None, labels=None)
+_NO_COUNT = Count(labels=None, weight=None, terms=None, num_rows=0, num_weights=0, ignore_index=0)
 
 
 def probe(device: torch.device) -> None:
@@ -38,49 +36,43 @@ def probe(device: torch.device) -> None:
     if not IS_INTERPRETED:
         with torch.cuda.device(device):
             target = triton.runtime.driver.active.get_current_target()
-            link_variant(has_labels=True).compile(target)
+            signatures.link_variant(True).compile(target)
     elif device.type == "cuda":
         raise RuntimeError("TRITON_INTERPRET is set, so its kernels would run on the CPU")
 
 
 def dense_pass(
-    batch: Batch,
-    table: DenseTensors,
-    rule: Rule,
-    record: bool,
-    outputs: Outputs | None,
-    workspace: Tensor,
-    is_linked: bool,
+    batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
 ) -> None:
-    logits, ignore_index = batch.logits, rule.options.ignore_index
-    rows, classes = logits.shape
+    logits, target, samples = batch
+    device, (rows, classes) = logits.get_device(), logits.shape
     if IS_INTERPRETED:  # which ignores device assertions
-        check_ranges(batch, len(table.visits), ignore_index)
-    kernel_batch = _kernel_batch(batch, table.visits)
-    loss_terms = workspace[2:].view(torch.float32)
-    if record and not is_linked:
-        link_variant(kernel_batch.labels is not None).launch(
-            logits.device,
-            rows,
-            samples=batch.samples,
-            labels=kernel_batch.labels,
-            links=workspace,
-            num_rows=rows,
-            ignore_index=ignore_index,
-        )
-    dense_variant(classes, logits.dtype, _target_dtype(batch), rule.weight is not None).launch(
-        logits.device,
+        check_ranges(batch, len(table.visits), rule.options.ignore_index)
+    target_dtype = None if target is None else target.dtype
+    kernel_batch = _kernel_batch(batch, target_dtype, rows, table.visits)
+    kernel_outputs = _kernel_outputs(outputs, kernel_batch, rule)
+    count = _count(kernel_batch, rule, kernel_outputs.terms, classes)
+    if record:
+        links = table.visits.new_empty(2, rows)
+        keys = Keys(samples, kernel_batch.labels, rule.options.ignore_index, rows)
+        _link(device, keys, links, count)
+    else:
+        links = table.visits  # any int32 tensor, since no link is read
+        if count is not _NO_COUNT:
+            signatures.count_variant().launch(device, 1, count)
+    signatures.dense_variant(classes, logits.dtype, target_dtype, rule.weight is not None).launch(
+        device,
         rows,
-        batch=kernel_batch,
-        table=KernelDenseTable(ema=table.ema, visits=table.visits),
-        check=_label_check(table, record and batch.target is not None),
-        rule=_kernel_rule(rule),
-        outputs=_kernel_outputs(outputs, loss_terms, rule),
-        links=workspace,
-        records=record,
+        kernel_batch,
+        KernelDenseTable(table.ema, table.visits),
+        _label_check(table, record and target is not None),
+        _kernel_rule(rule),
+        kernel_outputs,
+        links,
+        record,
     )
     if outputs is not None:
-        _reduce(loss_terms, outputs, rule)
+        _reduce(device, rows, kernel_outputs.terms, outputs, rule)
 
 
 def sampled_pass(
@@ -91,151 +83,145 @@ def sampled_pass(
     updates: Updates | None,
     outputs: Outputs | None,
 ) -> None:
-    logits, options = batch.logits, rule.options
-    rows, classes = logits.shape
+    logits, target, samples = batch
+    device, (rows, classes) = logits.get_device(), logits.shape
     if IS_INTERPRETED:  # which ignores device assertions
-        check_ranges(batch, len(table.visits), options.ignore_index)
-        samples = batch.samples[counted_rows(batch, options.ignore_index)]
-        check_draws(table, samples, classes, options.burn_in)
-    loss_terms = rule.rates.new_empty(2, rows)
-    kernel_batch = _kernel_batch(batch, table.visits)
-    kernel_outputs = _kernel_outputs(outputs, loss_terms, rule)
-    target_dtype, has_weight = _target_dtype(batch), rule.weight is not None
-    is_plain = is_plain_call(target_dtype, has_weight)
-    variant = sampled_variant(
-        classes,
-        draws=table.drawn.shape[1],
-        vector=vector_width(
-            logits, kernel_batch.probabilities, kernel_outputs.gradient, is_plain=is_plain
-        ),
-        dtype=logits.dtype,
-        target_dtype=target_dtype,
-        has_weight=has_weight,
+        check_ranges(batch, len(table.visits), rule.options.ignore_index)
+        counted = samples[counted_rows(batch, rule.options.ignore_index)]
+        check_draws(table, counted, classes, rule.options.burn_in)
+    target_dtype, has_weight = None if target is None else target.dtype, rule.weight is not None
+    kernel_batch = _kernel_batch(batch, target_dtype, rows, table.visits)
+    kernel_outputs = _kernel_outputs(outputs, kernel_batch, rule)
+    count = _count(kernel_batch, rule, kernel_outputs.terms, classes)
+    if count is not _NO_COUNT:
+        signatures.count_variant().launch(device, 1, count)
+    is_plain = tiles.is_plain_call(target_dtype, has_weight)
+    vector = tiles.vector_width(
+        logits, kernel_batch.probabilities, kernel_outputs.gradient, is_plain=is_plain
     )
-    variant.launch(
-        logits.device,
+    signatures.sampled_variant(
+        classes, table.drawn.shape[1], vector, logits.dtype, target_dtype, has_weight
+    ).launch(
+        device,
         rows,
-        batch=kernel_batch,
-        table=KernelSampledTable(drawn=table.drawn, visits=table.visits),
-        rule=_kernel_rule(rule),
-        seeds=seeds,
-        updates=_kernel_updates(updates),
-        outputs=kernel_outputs,
+        kernel_batch,
+        KernelSampledTable(table.drawn, table.visits),
+        _kernel_rule(rule),
+        seeds,
+        _kernel_updates(updates),
+        kernel_outputs,
     )
     if outputs is not None:
-        _reduce(loss_terms, outputs, rule)
+        _reduce(device, rows, kernel_outputs.terms, outputs, rule)
 
 
 def commit(samples: Tensor, updates: Updates, table: SampledTensors) -> None:
-    device, rows = samples.device, samples.shape[0]
-    arguments = {
-        "samples": samples,
-        "updates": _kernel_updates(updates),
-        "table": KernelSampledTable(drawn=table.drawn, visits=table.visits),
-        "check": _label_check(table, updates.labels is not None),
-        "num_rows": rows,
-    }
-    write = write_variant(table.drawn.shape[1])
+    device, (rows, draws) = samples.get_device(), updates.drawn.shape
+    arguments = (
+        samples,
+        _kernel_updates(updates),
+        KernelSampledTable(table.drawn, table.visits),
+        _label_check(table, updates.labels is not None),
+        rows,
+    )
+    if rows <= tiles.MAX_ROWS_COMPARED:
+        signatures.commit_variant(draws).launch(device, rows, *arguments)
+        return
+    write = signatures.write_variant(draws)
     write.prepare(device)  # compiling can fail, so it must not happen while there are claims
     try:
-        claim_variant().launch(device, rows, **arguments)
-        write.launch(device, rows, **arguments)
+        signatures.claim_variant().launch(device, rows, *arguments)
+        write.launch(device, rows, *arguments)
     except BaseException:  # such as KeyboardInterrupt, which must not leave claims in the table
-        write.launch(device, rows, **arguments)
+        write.launch(device, rows, *arguments)
         raise
 
 
 def backward(gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
     rows, classes = gradient.shape
-    source, destination = gradient.data_ptr(), result.data_ptr()
-    width = math.gcd(
-        pack_width(classes), source // gradient.itemsize, destination // result.itemsize
-    )
-    scale_variant(classes, width, gradient.dtype, upstream.dtype, result.dtype).launch(
-        gradient.device,
-        rows,
-        gradient=gradient,
-        scales=factors,
-        upstream=upstream,
-        result=result,
-        num_rows=rows,
-        upstream_stride=upstream.dim(),
-        is_in_place=source == destination,
-    )
-
-
-def _reduce(loss_terms: Tensor, outputs: Outputs, rule: Rule) -> None:
-    reduction, rows = rule.options.reduction, loss_terms.shape[1]
-    if reduction == "none":
-        outputs.loss.copy_(loss_terms[0])
+    if not rows:
         return
-    reduce_variant(outputs.loss.dtype).launch(
-        loss_terms.device,
-        rows,
-        loss_terms=loss_terms,
-        loss=outputs.loss,
-        scales=outputs.factors,
-        num_rows=rows,
-        is_mean=reduction == "mean",
+    source, destination, size = gradient.data_ptr(), result.data_ptr(), gradient.itemsize
+    vector = math.gcd(tiles.ACCESS_BYTES // size, source // size, destination // result.itemsize)
+    variant = signatures.scale_variant(
+        classes, vector, gradient.dtype, upstream.dtype, result.dtype
     )
+    rows_per_program = variant.constants["TILE"].rows_per_program(rows)
+    scaling = Scaling(factors, upstream, upstream.dim(), rows, source == destination)
+    programs = tiles.divide_up(rows, rows_per_program)
+    variant.launch(gradient.get_device(), programs, gradient, result, scaling, rows_per_program)
 
 
-def _target_dtype(batch: Batch) -> torch.dtype | None:
-    return None if batch.target is None else batch.target.dtype
+def _link(device: int, keys: Keys, links: Tensor, count: Count) -> None:
+    rows, has_labels = keys.num_rows, keys.marks is not None
+    if rows <= tiles.MAX_ROWS_COMPARED:
+        signatures.link_variant(has_labels).launch(device, rows, keys, links, count)
+        return
+    bits = (2 * rows - 1).bit_length()  # two to four buckets a row
+    runs = Runs(bits, links.new_full((2**bits + rows,), NO_ROW.value))
+    signatures.run_variant(has_labels).launch(device, rows, keys, links, runs)
+    signatures.join_variant(has_labels).launch(device, rows, keys, links, runs, count)
 
 
-def _kernel_batch(batch: Batch, visits: Tensor) -> KernelBatch:
-    has_labels = _target_dtype(batch) is torch.int64
-    return KernelBatch(
-        logits=batch.logits,
-        labels=batch.target if has_labels else None,
-        probabilities=None if has_labels else batch.target,
-        samples=batch.samples,
-        num_rows=batch.samples.shape[0],
-        num_samples=visits.shape[0],
-    )
+def _reduce(device: int, rows: int, terms: LossTerms, outputs: Outputs, rule: Rule) -> None:
+    loss = outputs.loss
+    if rule.options.reduction != "none":
+        signatures.reduce_variant(loss.dtype).launch(device, 1, terms, loss, outputs.factors, rows)
+    elif terms.buffer is not loss:
+        loss.copy_(terms.buffer[:rows])
+
+
+def _kernel_batch(
+    batch: Batch, target_dtype: torch.dtype | None, rows: int, visits: Tensor
+) -> KernelBatch:
+    logits, target, samples = batch
+    labels, probabilities = (target, None) if target_dtype is torch.int64 else (None, target)
+    return KernelBatch(logits, labels, probabilities, samples, rows, visits.numel())
 
 
 def _label_check(table: TableTensors, has_labels: bool) -> LabelCheck:
-    is_on = has_labels and table.labels is not None
-    return LabelCheck(is_on=is_on, labels=table.labels, changes=table.label_changes)
+    return LabelCheck(has_labels and table.labels is not None, table.labels, table.label_changes)
 
 
 def _kernel_rule(rule: Rule) -> KernelRule:
     options = rule.options
     return KernelRule(
-        rates=rule.rates,
-        weight=rule.weight,
-        burn_in=options.burn_in,
-        update_every=options.update_every,
-        ignore_index=options.ignore_index,
-        label_smoothing=options.label_smoothing,
-        starts_at_label=options.init == "label",
-        lagged=options.lagged,
-        weighs_by_confidence=options.weighs_by_confidence,
+        rule.rates,
+        rule.weight,
+        options.burn_in,
+        options.update_every,
+        options.ignore_index,
+        options.label_smoothing,
+        options.init == "label",
+        options.lagged,
+        options.weighs_by_confidence,
     )
 
 
 def _kernel_updates(updates: Updates | None) -> KernelUpdates:
     if updates is None:
         return _NO_UPDATES
-    return KernelUpdates(
-        is_wanted=True,
-        has_labels=updates.labels is not None,
-        drawn=updates.drawn,
-        visits=updates.visits,
-        labels=updates.labels,
-    )
+    return KernelUpdates(True, updates.labels is not None, *updates)
 
 
-def _kernel_outputs(outputs: Outputs | None, loss_terms: Tensor, rule: Rule) -> KernelOutputs:
+def _kernel_outputs(outputs: Outputs | None, batch: KernelBatch, rule: Rule) -> KernelOutputs:
     if outputs is None:
         return _NO_OUTPUTS
-    rows = loss_terms.shape[1]
-    return KernelOutputs(
-        is_wanted=True,
-        gradient=outputs.gradient,
-        factors=outputs.factors,
-        loss_terms=loss_terms,
-        gradient_scale=1 / rows if rows and rule.options.reduction == "mean" else 1.0,
-    )
+    options, rows, buffer = rule.options, batch.num_rows, outputs.loss
+    # Unreduced float32 losses go straight to where they are wanted.
+    if options.reduction != "none" or buffer.dtype is not torch.float32:
+        buffer = rule.rates.new_empty(2 * rows + 1)
+    is_mean = options.reduction == "mean"
+    divides = is_mean and rows > 0
+    # With probabilities the divisor is the row count, and confidences come from the pass itself.
+    is_counted = divides and batch.labels is not None and not options.weighs_by_confidence
+    terms = LossTerms(buffer, is_mean, is_counted, 1 / rows if divides else 1.0)
+    return KernelOutputs(True, outputs.gradient, outputs.factors, terms)
+
+
+def _count(batch: KernelBatch, rule: Rule, terms: LossTerms, classes: int) -> Count:
+    if not terms.is_counted:
+        return _NO_COUNT
+    num_weights = 0 if rule.weight is None else classes
+    ignore_index = rule.options.ignore_index
+    return Count(batch.labels, rule.weight, terms.buffer, batch.num_rows, num_weights, ignore_index)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from .batch import NO_ROW, KernelBatch, Rows, is_below
+from .divisor import LossTerms, with_counted_scale
 from .flags import is_set
 from .rule import KernelRule, RowResult, Visit
 
@@ -16,8 +17,14 @@ class KernelOutputs(NamedTuple):
     is_wanted: tl.tensor
     gradient: tl.tensor  # [rows, classes]
     factors: tl.tensor  # [2, rows]: scale, mass
-    loss_terms: tl.tensor  # [2, rows]: loss, share of the mean's divisor
-    gradient_scale: tl.tensor  # 1 / rows for a mean, which reduce_rows corrects if need be
+    terms: LossTerms
+
+
+@triton.jit
+def load_gradient_scale(outputs: KernelOutputs, num_rows: tl.tensor) -> KernelOutputs:
+    """The outputs, with the scale that was counted for this batch, if one was."""
+    terms = with_counted_scale(outputs.terms, num_rows)
+    return KernelOutputs(outputs.is_wanted, outputs.gradient, outputs.factors, terms)
 
 
 @triton.jit
@@ -39,10 +46,11 @@ def write_row_outputs(
         is_class = rows.is_counted & is_below(rows.label, CLASSES)
         share *= tl.load(rule.weight + rows.label, is_class, other=0.0)
     loss = tl.where(rows.is_counted, scale * loss, 0.0)
-    mass = tl.where(rows.is_counted, outputs.gradient_scale * result.mass, 0.0)
+    mass = tl.where(rows.is_counted, outputs.terms.gradient_scale * result.mass, 0.0)
 
     is_row = rows.row != NO_ROW
-    tl.store(outputs.loss_terms + rows.row, loss, is_row)
-    tl.store(outputs.loss_terms + batch.num_rows + rows.row, share, is_row)
+    tl.store(outputs.terms.buffer + rows.row, loss, is_row)
+    if outputs.terms.is_mean != 0:
+        tl.store(outputs.terms.buffer + batch.num_rows + rows.row, share, is_row)
     tl.store(outputs.factors + rows.row, scale, is_row)
     tl.store(outputs.factors + batch.num_rows + rows.row, mass, is_row)

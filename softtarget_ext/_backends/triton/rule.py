@@ -143,8 +143,8 @@ def make_chunk(
 
 
 @triton.jit
-def empty_sums(ROWS: tl.constexpr) -> Sums:
-    zero = tl.full((ROWS, 1), 0, tl.float32)
+def empty_sums(SHAPE: tl.constexpr) -> Sums:
+    zero = tl.full(SHAPE, 0, tl.float32)
     # Not -inf, or a chunk of masked classes would be shifted to -inf - -inf, which is NaN.
     lowest = zero - FLOAT32_MAX
     return Sums(
@@ -154,7 +154,7 @@ def empty_sums(ROWS: tl.constexpr) -> Sums:
 
 @triton.jit
 def sum_chunk(chunk: Chunk, least_shift: tl.tensor) -> Sums:
-    """The sums of one chunk, shifted by its largest logit or by ``least_shift`` if that is more."""
+    """The sums along axis 1, shifted by the largest logit or by ``least_shift`` if that is more."""
     largest = tl.maximum(tl.max(chunk.logits, 1, keep_dims=True), least_shift)
     shifted = chunk.logits - largest
     # The dot products go first, to free the registers of the shifted logits.
@@ -174,16 +174,53 @@ def sum_chunk(chunk: Chunk, least_shift: tl.tensor) -> Sums:
 @triton.jit
 def merge_sums(earlier: Sums, later: Sums) -> Sums:
     """Rescale the earlier sums to the later shift, which is no smaller, and add."""
-    change = earlier.largest - later.largest
-    decay = tl.exp(change)
-    live_mass = decay * earlier.live_mass
+    earlier = _shifted_to(earlier, later.largest)
     return Sums(
         largest=later.largest,
-        exp=later.exp + decay * earlier.exp,
+        exp=later.exp + earlier.exp,
         fixed_mass=later.fixed_mass + earlier.fixed_mass,
-        fixed_dot=later.fixed_dot + earlier.fixed_dot + weighted(earlier.fixed_mass, change),
-        live_mass=later.live_mass + live_mass,
-        live_dot=later.live_dot + weighted(decay, earlier.live_dot) + weighted(live_mass, change),
+        fixed_dot=later.fixed_dot + earlier.fixed_dot,
+        live_mass=later.live_mass + earlier.live_mass,
+        live_dot=later.live_dot + earlier.live_dot,
+    )
+
+
+@triton.jit
+def total_sums(lanes: Sums) -> Sums:
+    """The sums of whole rows, from those of their lanes, which are [rows, 1, lanes]."""
+    # In two dimensions the totals get the layout of the chunks that they are used with.
+    SHAPE: tl.constexpr = (lanes.exp.shape[0], lanes.exp.shape[2])
+    lanes = Sums(
+        largest=tl.reshape(lanes.largest, SHAPE),
+        exp=tl.reshape(lanes.exp, SHAPE),
+        fixed_mass=tl.reshape(lanes.fixed_mass, SHAPE),
+        fixed_dot=tl.reshape(lanes.fixed_dot, SHAPE),
+        live_mass=tl.reshape(lanes.live_mass, SHAPE),
+        live_dot=tl.reshape(lanes.live_dot, SHAPE),
+    )
+    lanes = _shifted_to(lanes, tl.max(lanes.largest, 1, keep_dims=True))
+    return Sums(
+        largest=lanes.largest,
+        exp=tl.sum(lanes.exp, 1, keep_dims=True),
+        fixed_mass=tl.sum(lanes.fixed_mass, 1, keep_dims=True),
+        fixed_dot=tl.sum(lanes.fixed_dot, 1, keep_dims=True),
+        live_mass=tl.sum(lanes.live_mass, 1, keep_dims=True),
+        live_dot=tl.sum(lanes.live_dot, 1, keep_dims=True),
+    )
+
+
+@triton.jit
+def _shifted_to(sums: Sums, largest: tl.tensor) -> Sums:
+    change = sums.largest - largest
+    decay = tl.exp(change)
+    live_mass = decay * sums.live_mass
+    return Sums(
+        largest=largest,
+        exp=decay * sums.exp,
+        fixed_mass=sums.fixed_mass,
+        fixed_dot=sums.fixed_dot + weighted(sums.fixed_mass, change),
+        live_mass=live_mass,
+        live_dot=weighted(decay, sums.live_dot) + weighted(live_mass, change),
     )
 
 

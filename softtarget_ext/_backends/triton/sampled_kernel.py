@@ -15,7 +15,7 @@ from .flags import is_set
 from .floats import exp_of, store_float, weighted
 from .lane_sums import RowSums
 from .old_draws import OldDraws, read_old_draws
-from .outputs import KernelOutputs, write_row_outputs
+from .outputs import KernelOutputs, load_gradient_scale, write_row_outputs
 from .per_row import in_any_row, row_max, row_numbers, row_sum
 from .rule import (
     Chunk,
@@ -66,6 +66,7 @@ def sampled_rows(
     TILE: tl.constexpr,
 ) -> None:
     OBSERVES: tl.constexpr = batch.labels is None and batch.probabilities is None
+    outputs = load_gradient_scale(outputs, batch.num_rows)
     rows = read_rows(batch, rule, row_numbers(TILE.rows), TILE.classes)
     if TILE.classes <= TILE.block:
         inputs = load_short_row(batch, rule, rows, TILE)
@@ -180,7 +181,7 @@ def _finish_outputs(
     # Slots of one class store the same bits. Adding to the sweep's value would round twice.
     store_float(
         outputs.gradient + row_offset(rows, TILE.classes) + sparse.column,
-        gradient_at(visit, result, sparse, exp, outputs.gradient_scale),
+        gradient_at(visit, result, sparse, exp, outputs.terms.gradient_scale),
         is_sparse,
     )
     at_sparse = tl.where(is_sparse, average_at(visit, result, sparse, exp), 0.0)

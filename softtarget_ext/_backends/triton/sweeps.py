@@ -200,6 +200,6 @@ def _differentiate(
         average = tl.where(inputs.is_class, average_at(visit, result, chunk, exp), 0.0)
         largest_average = tl.maximum(largest_average, average)
     # An ignored row was read as zeros, so it is finite, and a scale of 0 clears it.
-    scale = tl.where(rows.is_counted, outputs.gradient_scale, 0.0)
+    scale = tl.where(rows.is_counted, outputs.terms.gradient_scale, 0.0)
     gradient = gradient_at(visit, result, chunk, exp, scale)
     return gradient, Written(dot=dot, largest_average=largest_average)

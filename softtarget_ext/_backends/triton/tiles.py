@@ -16,10 +16,15 @@ from ..alignment import pack_width
 # The longest rows that stay in registers.
 MAX_DENSE_CLASSES_IN_REGISTERS = 4096  # twice as many spill
 MAX_SAMPLED_CLASSES_IN_REGISTERS = {True: 8192, False: 4096}  # by is_plain_call
+# Up to here, one launch finds repeated samples by comparing all pairs of rows.
+MAX_ROWS_COMPARED = 4096
+RUN_REACH = 64  # in a longer batch, a row is compared with this many on each side
 ACCESS_BYTES = 16  # the widest load or store
 
 _MAX_VECTOR = ACCESS_BYTES // 2
 _MIN_BLOCK = 16
+_SCALE_TILE_SIZE = 4096
+_SCALE_PROGRAMS = 1024  # about as many as a large GPU runs at once
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,17 @@ class SampledTile(Tile):
     draws_per_step: int
 
 
+@dataclass(frozen=True)
+class ScaleTile(Tile):
+    """Backward's tile. A program takes several of them in turn."""
+
+    vector: int  # classes in one access
+    max_rows: int  # of a program
+
+    def rows_per_program(self, rows: int) -> int:
+        return min(divide_up(rows, _SCALE_PROGRAMS * self.rows) * self.rows, self.max_rows)
+
+
 def dense_tile(classes: int, is_interpreted: bool = False) -> Tile:
     block = max(_MIN_BLOCK, next_power_of_2(classes))
     if block > MAX_DENSE_CLASSES_IN_REGISTERS:
@@ -55,6 +71,13 @@ def dense_tile(classes: int, is_interpreted: bool = False) -> Tile:
     # The interpreter's time grows with the number of programs, and hardly with their size.
     rows = 16 if is_interpreted else max(1, 32 * pack_width(classes) // block)
     return Tile(classes=classes, rows=rows, block=block, warps=max(1, block // 512))
+
+
+def scale_tile(classes: int, vector: int) -> ScaleTile:
+    block = min(max(_MIN_BLOCK, next_power_of_2(classes)), _SCALE_TILE_SIZE)
+    # With more rows, their factors would pass through shared memory.
+    rows = min(_SCALE_TILE_SIZE // block, 64)
+    return ScaleTile(classes=classes, rows=rows, block=block, warps=8, vector=vector, max_rows=128)
 
 
 def is_plain_call(target_dtype: torch.dtype | None, has_weight: bool) -> bool:

@@ -41,8 +41,8 @@ class Variant:
     """One build of a kernel.
 
     ``types`` maps the name of each run-time argument to a ``Pointer``, a scalar type such as
-    ``"i32"``, None, or a named tuple of these. ``constants`` holds the compile-time arguments.
-    A program takes ``rows`` rows; if that is None, a single program takes them all.
+    ``"i32"``, None, or a named tuple of these. ``constants`` holds the compile-time arguments,
+    which come last. A program takes ``rows`` of the rows that ``launch`` is given.
     ``registers`` limits each thread's on NVIDIA GPUs, unless that would make the kernel spill.
     """
 
@@ -53,53 +53,50 @@ class Variant:
         constants: dict[str, Any],
         *,
         warps: int,
-        rows: int | None,
+        rows: int = 1,
         registers: int | None = None,
     ) -> None:
+        assert [*types, *constants] == kernel.arg_names
         self.kernel = kernel
         self.types = types
         self.constants = constants
         self.warps = warps
         self.rows = rows
         self.registers = registers
+        self._constants = tuple(constants.values())
         self._built: dict[int, Any] = {}  # by device
 
-    def launch(self, device: torch.device, rows: int, /, **arguments: Any) -> None:
-        """Run on ``rows`` rows, on the device's current stream, which differs between threads."""
-        programs = 1 if self.rows is None else divide_up(rows, self.rows)
+    def launch(self, device: int, rows: int, *arguments: Any) -> None:
+        """Run on ``rows`` rows, on the device's current stream, which differs between threads.
+
+        The arguments are in the kernel's order, without the constants.
+        """
+        programs = divide_up(rows, self.rows)
         if not programs:
             return
-        values = self._in_order(arguments)
         if IS_INTERPRETED:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about inf and NaN
-                self.kernel[(programs,)](*map(_without_bools, values))
-            return
-        with torch.cuda.device(device.index):
-            stream = _compat.current_raw_stream(device.index)
-            self._build_for(device)[programs, 1, 1](*values, stream=stream)
+                self.kernel[(programs,)](*map(_without_bools, arguments), *self._constants)
+        elif device != torch.cuda.current_device():  # switching takes longer than asking
+            with torch.cuda.device(device):
+                self.launch(device, rows, *arguments)
+        else:
+            if device not in self._built:
+                self.prepare(device)
+            stream = _compat.current_raw_stream(device)
+            self._built[device][programs, 1, 1](*arguments, *self._constants, stream=stream)
 
-    def prepare(self, device: torch.device) -> None:
+    def prepare(self, device: int) -> None:
         """Compile now, so that the first launch does not."""
-        if not IS_INTERPRETED and device.index not in self._built:
-            with torch.cuda.device(device.index):
-                self._build_for(device)
-
-    def _build_for(self, device: torch.device) -> Any:
-        """``device`` must be the current one."""
-        if device.index not in self._built:
-            target = triton.runtime.driver.active.get_current_target()
-            self._built[device.index] = self.compile(target)
-        return self._built[device.index]
-
-    def _in_order(self, arguments: dict[str, Any]) -> tuple[Any, ...]:
-        """The run-time arguments and the constants, in the order of the kernel's parameters."""
-        by_name = arguments | self.constants
-        return tuple([by_name[name] for name in self.kernel.arg_names])
+        if not IS_INTERPRETED and device not in self._built:
+            with torch.cuda.device(device):
+                target = triton.runtime.driver.active.get_current_target()
+                self._built[device] = self.compile(target)
 
     def compile(self, target: Any) -> Any:
         """Build for a ``GPUTarget``, which need not be present."""
-        types = self._in_order(self.types)
+        types = (*self.types.values(), *self._constants)
         leaves = dict(_leaves(types))
         source = ASTSource(
             self.kernel,

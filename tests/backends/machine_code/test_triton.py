@@ -7,20 +7,26 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-import torch
 from torch import bfloat16, float16, float32
 
-from softtarget_ext._backends.triton.tiles import class_boundaries, dense_tile, sampled_tile
+from softtarget_ext._backends.triton.tiles import (
+    MAX_ROWS_COMPARED,
+    class_boundaries,
+    dense_tile,
+    sampled_tile,
+)
 from tests.backends.machine_code import triton_compiler
 from tests.backends.machine_code.sass import read_functions
 from tests.backends.machine_code.triton_compiler import Call
 from tests.support.requirements import require
 
+LONG = MAX_ROWS_COMPARED + 1  # such a batch is linked and committed by other kernels
+
 # Every tile and every combination of types occurs once. Their full product would take hours, so
 # the options that need most registers go with the tiles that have fewest to spare.
 CALLS = [
-    Call(1, float32, "none", False),
-    Call(10, float32, "labels", True),
+    Call(1, float32, "none", False, rows=LONG),
+    Call(10, float32, "labels", True, rows=LONG),
     Call(16, float16, "labels", True),
     Call(17, bfloat16, "none", True),
     Call(30, bfloat16, "probabilities", False),
@@ -47,7 +53,7 @@ AMD = ("hip", "gfx942", 64)
 USUAL_CALL = Call(50_257, bfloat16, "labels", False, draws=16)
 SAMPLED_BUILDS = [
     *((USUAL_CALL, architecture) for architecture in NVIDIA),
-    (Call(1, float16, "none", False, draws=1), "sm_90"),
+    (Call(1, float16, "none", False, draws=1, rows=LONG), "sm_90"),
     (Call(1000, float32, "labels", False, draws=16), "sm_80"),
     (Call(1001, bfloat16, "probabilities", False, draws=3), "sm_100"),
     (Call(4096, float32, "probabilities", True, draws=256), "sm_90"),
@@ -98,20 +104,28 @@ def test_class_boundaries_are_where_the_code_path_changes():
     assert set(last_of_path.values()) <= set(class_boundaries()) <= set(changes)
 
 
-def test_a_step_takes_four_launches(compiler):
-    kernels = compiler(triton_compiler.launched_kernels, Call(1000, float32, "labels", False))
-    assert kernels == ["link_rows", "dense_rows", "reduce_rows", "scale_rows"]
+STEP = Call(10, float32, "labels", False)
+LAUNCHES = {
+    STEP: "link_rows dense_rows reduce_rows scale_rows",
+    STEP._replace(reduction="none"): "link_rows dense_rows scale_rows",
+    STEP._replace(rows=LONG): "link_runs join_runs dense_rows reduce_rows scale_rows",
+    STEP._replace(draws=4): "count_divisor sampled_rows reduce_rows commit_rows scale_rows",
+    STEP._replace(draws=4, reduction="sum"): "sampled_rows reduce_rows commit_rows scale_rows",
+    STEP._replace(draws=4, target="probabilities", rows=LONG): (
+        "sampled_rows reduce_rows claim_samples write_claimed scale_rows"
+    ),
+}
 
 
-def test_a_sampled_step_takes_five_launches(compiler):
-    kernels = compiler(triton_compiler.launched_kernels, USUAL_CALL)
-    assert kernels == [
-        "sampled_rows",
-        "reduce_rows",
-        "claim_samples",
-        "write_updates",
-        "scale_rows",
-    ]
+@pytest.mark.parametrize("call", LAUNCHES, ids=LAUNCHES.values())
+def test_the_launches_of_a_step(compiler, call):
+    assert compiler(triton_compiler.launched_kernels, call) == LAUNCHES[call].split()
+
+
+@pytest.mark.parametrize("current_device", [0, 1])
+def test_kernels_are_built_once_and_run_on_their_tensors_device(compiler, current_device):
+    launches, builds = compiler(triton_compiler.launches_as_on_a_gpu, STEP, current_device)
+    assert (launches, builds) == ([(1, "stream of 1", True)] * 8, 4)
 
 
 @pytest.mark.parametrize("call", CALLS + SAMPLED_CALLS, ids=call_id)
@@ -128,8 +142,8 @@ def test_mode_batch_size_and_alignment_do_not_change_the_code_that_sums_a_row(co
 
 @pytest.mark.parametrize("call", SAMPLED_CALLS, ids=call_id)
 def test_batch_size_and_alignment_change_only_the_width_of_sampled_accesses(compiler, call):
-    whole = compiler(triton_compiler.sampled_tile_of, call, 0, 3)
-    shifted = compiler(triton_compiler.sampled_tile_of, call, 1, 5)
+    whole = compiler(triton_compiler.sampled_tile_of, call, 0)
+    shifted = compiler(triton_compiler.sampled_tile_of, call._replace(rows=5), 1)
     assert dataclasses.replace(shifted, vector=whole.vector) == whole
     if call.target != "none":  # the gradient is a whole tensor, so no shift aligns both
         assert shifted.vector == 1
@@ -158,8 +172,25 @@ def test_nvidia_code(compiler, call, architecture, tmp_path):
         assert 128 in functions["dense_rows"].access_bits("LDG")
         assert 128 in functions["dense_rows"].access_bits("STG")
         check_every_tensor_is_loaded_four_classes_at_a_time(call, dense)
-    if call.classes % 4 == 0 and call.target != "none":
-        assert 4 * torch.finfo(call.dtype).bits in functions["scale_rows"].access_bits("STG")
+    if call.classes > dense.constants["TILE"].block:
+        check_threads_sum_a_long_row_on_their_own(call, dense)
+    if call.target != "none" and call.classes > 16:  # shorter rows leave a thread fewer classes
+        assert 128 in functions["scale_rows"].access_bits("LDG")
+        # A float16 result is written from a float32 gradient, four classes at a time.
+        assert (64 if call.dtype is float16 else 128) in functions["scale_rows"].access_bits("STG")
+
+
+def check_threads_sum_a_long_row_on_their_own(call, dense):
+    """The sweep for the sums, and that for a probability target's label, exchange nothing."""
+    _, *blocks = re.split(r"^(\$L__BB\w+):", dense.assembly, flags=re.MULTILINE)
+    loops = [
+        code[: code.index(f"{label};")]
+        for label, code in zip(blocks[::2], blocks[1::2], strict=True)
+        if f"{label};" in code
+    ]
+    sweeps = [code for code in loops if "ld.global" in code and "st.global" not in code]
+    assert len(sweeps) == 1 + (call.target == "probabilities")
+    assert not any(re.search(r"shfl\.|redux\.|bar\.sync", code) for code in sweeps)
 
 
 def check_every_tensor_is_loaded_four_classes_at_a_time(call, dense):
@@ -206,7 +237,9 @@ def check_amd_does_not_spill(builds):
 
 
 @pytest.mark.parametrize(
-    "call", [USUAL_CALL, Call(4096, float32, "probabilities", True, draws=256)], ids=call_id
+    "call",
+    [USUAL_CALL, Call(4096, float32, "probabilities", True, draws=256, rows=LONG)],
+    ids=call_id,
 )
 def test_sampled_amd_code(compiler, call):
     builds = compiler(triton_compiler.build, call, AMD)

@@ -3,14 +3,16 @@
 It runs in a process of its own, since a process that interprets kernels cannot compile them.
 """
 
+import contextlib
 import functools
 import os
+from collections import defaultdict
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
-from softtarget_ext import SoftTargetLoss, _backends
+from softtarget_ext import SoftTargetLoss, _backends, _compat
 
 
 class Call(NamedTuple):
@@ -19,6 +21,8 @@ class Call(NamedTuple):
     target: str  # "labels", "probabilities", or "none" to observe
     has_weight: bool
     draws: int | None = None
+    rows: int = 3
+    reduction: str = "mean"
 
 
 class Build(NamedTuple):
@@ -45,8 +49,8 @@ def argument_mismatches(call, offset):
         f"{variant.kernel.__name__}{list(path)}: {value!r:.40} is no {type_}"
         for variant, arguments in _launches(call, offset)
         for (path, type_), (_, value) in zip(
-            _leaves(tuple(variant.types[name] for name in arguments)),
-            _leaves(tuple(arguments.values())),
+            _leaves(tuple(variant.types.values())),
+            _leaves(arguments),
             strict=True,
         )
         if not _fits(value, type_)
@@ -62,15 +66,43 @@ def update_runs_the_code_of_loss(call):
     def update_instead(batch, table, rule, record, outputs):
         dense_pass(batch, table, rule, record, None)
 
-    of_loss = {variant for variant, _ in _launches(call, rows=300)}
+    of_loss = {variant for variant, _ in _launches(call._replace(rows=300))}
     with mock.patch.object(backend, "dense_pass", update_instead):
         of_update = _launches(call, offset=1)
     (visit,) = (variant for variant, _ in of_update if variant.kernel.__name__ == "dense_rows")
     return visit in of_loss
 
 
-def sampled_tile_of(call, offset, rows):
-    (variant,) = (each for each, _ in _launches(call, offset, rows) if "seeds" in each.types)
+def launches_as_on_a_gpu(call, current_device):
+    """Two steps on device 1: each launch's current device, stream and arity, and the builds."""
+    from softtarget_ext._backends.triton.variant import Variant
+
+    @contextlib.contextmanager
+    def switch_to(device):
+        devices.append(device)
+        yield
+        devices.pop()
+
+    def run(*arguments, stream):
+        seen.append((devices[-1], stream, len(arguments) == len(variant.kernel.arg_names)))
+
+    devices, seen = [current_device], []
+    with (
+        mock.patch.object(torch.cuda, "device", switch_to),
+        mock.patch.object(torch.cuda, "current_device", side_effect=lambda: devices[-1]),
+        mock.patch.object(_compat, "current_raw_stream", "stream of {}".format),
+        mock.patch("triton.runtime.driver"),
+        mock.patch.object(Variant, "compile", return_value=defaultdict(lambda: run)) as compiled,
+    ):
+        for variant, arguments in _launches(call) * 2:
+            variant.launch(1, call.rows, *arguments)
+    for variant, _ in _launches(call):
+        variant._built.clear()
+    return seen, compiled.call_count
+
+
+def sampled_tile_of(call, offset):
+    (variant,) = (each for each, _ in _launches(call, offset) if "seeds" in each.types)
     return variant.constants["TILE"]
 
 
@@ -90,16 +122,21 @@ def _build(variant, target):
     return Build(variant.constants, variant.warps, shared_bytes, assembly, kernel.asm.get("cubin"))
 
 
-def _launches(call, offset=0, rows=3):
+def _launches(call, offset=0):
     """Each variant, with its arguments, that a forward and a backward pass ask for."""
     from softtarget_ext._backends.triton.variant import Variant
 
     def zeros(*shape, dtype=torch.float32):
         return torch.zeros(offset + torch.Size(shape).numel(), dtype=dtype)[offset:].view(shape)
 
-    weight = zeros(call.classes) if call.has_weight else None
+    rows, weight = call.rows, zeros(call.classes) if call.has_weight else None
     criterion = SoftTargetLoss(
-        rows, call.classes, weight=weight, draws=call.draws, backend="triton"
+        rows,
+        call.classes,
+        weight=weight,
+        draws=call.draws,
+        reduction=call.reduction,
+        backend="triton",
     )
     logits = zeros(rows, call.classes, dtype=call.dtype).requires_grad_()
     index = torch.arange(rows)
@@ -114,8 +151,8 @@ def _launches(call, offset=0, rows=3):
             target = (
                 zeros(rows, dtype=torch.int64) if call.target == "labels" else zeros(*logits.shape)
             )
-            criterion(logits, target, index).backward()
-    return [(launched.args[0], launched.kwargs) for launched in launch.call_args_list]
+            criterion(logits, target, index).sum().backward()
+    return [(launched.args[0], launched.args[3:]) for launched in launch.call_args_list]
 
 
 def _fits(value, type_):
