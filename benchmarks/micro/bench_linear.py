@@ -1,6 +1,5 @@
 """The fused head against other ways to take hidden states to a loss and its gradients."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable
@@ -11,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .contenders import BETA, GAMMA, Step, fused_backends, has_liger
-from .measure import peak_bytes, time_long_step
-from .workload import DEVICES, DRAWS, IMAGENET_SAMPLES, trained_criterion
+from . import allocator
+from .contenders import fused_backends, has_liger
+from .criteria import BETA, GAMMA, IMAGENET_SAMPLES, trained_criterion
+from .measure import Call, peak_bytes, time_long_call
+from .workload import DEVICES, sizes
 
 # rows x hidden x classes. The last two differ only in the rows.
 SHAPES = {
@@ -42,15 +43,13 @@ def _make_loss(name: str, classes: int, device: str) -> HeadLoss:
 
         liger = LigerFusedLinearCrossEntropyLoss()
         return lambda h, w, y, _: liger(w, h, y)
-    criterion = copy.copy(trained_criterion(IMAGENET_SAMPLES, classes, device, DRAWS))
-    criterion.backend = name
-    return criterion.linear
+    return trained_criterion("sampled", IMAGENET_SAMPLES, classes, device, backend=name).linear
 
 
 @functools.lru_cache(maxsize=1)
 def _operands(shape: str, device: str) -> tuple[Tensor, Tensor, Tensor]:
     _checked_step.cache_clear()
-    rows, hidden, classes = map(int, shape.split("x"))
+    rows, hidden, classes = sizes(shape)
     with torch.device(device):
         input, weight = torch.randn(rows, hidden), 3 * torch.randn(classes, hidden) / hidden**0.5
         labels = torch.randint(classes, (rows,))
@@ -62,12 +61,14 @@ def _operands(shape: str, device: str) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @functools.cache
-def _checked_step(name: str, shape: str, device: str) -> Step:
+def _checked_step(name: str, shape: str, device: str) -> Call:
     input, weight, labels = _operands(shape, device)
     loss = _make_loss(name, len(weight), device)
     order = torch.randperm(IMAGENET_SAMPLES, device=device).split(len(labels))[:-1]
     indices = itertools.cycle(order)
     _check(loss, name, input[:64], weight, labels[:64], next(indices)[:64])
+    if device == "cpu":
+        allocator.reserve(len(input) * len(weight))
 
     def step() -> None:
         torch.autograd.grad(loss(input, weight, labels, next(indices)), (input, weight))
@@ -81,7 +82,7 @@ def _check(
     logits = F.linear(input, weight).float()
     target = F.one_hot(labels, len(weight)).float()
     if not name.startswith("head"):
-        table = trained_criterion(IMAGENET_SAMPLES, len(weight), input.device.type, DRAWS)
+        table = trained_criterion("sampled", IMAGENET_SAMPLES, len(weight), input.device.type)
         average = BETA * table.averages(index) + (1 - BETA) * logits.detach().softmax(1)
         target = GAMMA * average + (1 - GAMMA) * target
     got, expected = (
@@ -107,4 +108,4 @@ def bench_linear(benchmark: Any, device: str, shape: str, turn: int, contender: 
     if turn == 0:  # which is the warm-up too
         benchmark.extra_info["peak_bytes"] = peak_bytes(step, device)
         benchmark.extra_info["weight_bytes"] = weight.nbytes
-    time_long_step(benchmark, step, device)
+    time_long_call(benchmark, step, device)

@@ -1,6 +1,5 @@
-"""The losses that are compared, each checked against the formula before it is timed."""
+"""The losses that are compared. Each is checked against the formula before it is timed."""
 
-import copy
 import functools
 import importlib.util
 from collections.abc import Callable
@@ -10,14 +9,13 @@ import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from softtarget_ext import available_backends
+from softtarget_ext import SoftTargetLoss, available_backends
 
+from . import allocator
+from .check import as_rows, check_step
+from .criteria import BETA, GAMMA
+from .step import Loss, Step
 from .workload import Workload
-
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-Step = Callable[[], None]
-
-BETA, GAMMA = 0.7, 0.5
 
 # Compiled contenders get kernels of their own for every shape and type.
 torch._dynamo.config.recompile_limit = 64
@@ -27,6 +25,8 @@ torch._inductor.config.autotune_local_cache = False
 
 def by_hand(logits: Tensor, labels: Tensor, index: Tensor, ema: Tensor) -> Tensor:
     """SoftTarget as a user would write it, with no schedule, options or care for repeats."""
+    if logits.dim() > 2:
+        logits, labels, index = as_rows(logits), labels.flatten(), index.flatten()
     log_p = logits.float().log_softmax(1)
     with torch.no_grad():
         average = BETA * ema[index] + (1 - BETA) * log_p.exp()
@@ -43,43 +43,46 @@ def has_liger(device: str) -> bool:
     return device == "cuda" and importlib.util.find_spec("liger_kernel") is not None
 
 
-def contender_names(device: str, is_dense: bool = True) -> list[str]:
-    names = [*fused_backends(device), "plain", "plain-compiled"]
-    names += ["by-hand", "by-hand-compiled"] * is_dense
-    return names + ["plain-liger"] * has_liger(device)
+def plain_contenders(device: str) -> list[str]:
+    """On a CPU, compiling cross-entropy for every shape would take longer than all the timing."""
+    return ["plain", *["plain-compiled"] * (device == "cuda"), *["plain-liger"] * has_liger(device)]
 
 
-@functools.lru_cache(maxsize=8)  # one workload's contenders, which come back at every turn
-def checked_step(name: str, work: Workload) -> Step:
-    """Forward and backward of the named contender, on the next samples at each call."""
-    loss = _make_loss(name, work)
-    _check(loss, work, gamma=0 if name.startswith("plain") else GAMMA)
-    return step_of(loss, work)
+@functools.cache
+def checked_step(name: str, work: Workload, source: str = "memory") -> Step:
+    """A step of the named contender.
 
-
-def step_of(loss: Loss, work: Workload) -> Step:
-    logits = work.logits.detach().clone().requires_grad_()  # its own, since Liger overwrites them
-
-    def step() -> None:
-        loss(logits, work.labels, next(work.indices)).backward()
-        logits.grad = None
-
+    Its batches come from ``"memory"``, from a ``"loader"``, or from a loader under ``"track"``,
+    where SoftTarget is called with no index.
+    """
+    is_plain = name.startswith("plain")
+    criterion = work.criterion()
+    loss = _make_loss(name, criterion)
+    if source == "track" and not is_plain:
+        loss, batches = _without_index(criterion), work.loaded_batches(criterion)
+    else:
+        batches = work.batches if source == "memory" else work.loaded_batches()
+    if work.scale:
+        loss = _scaled(loss, work.scale)
+    logits = work.logits.clone() if name == "plain-liger" else work.logits  # it overwrites them
+    step = Step(loss, logits.detach().requires_grad_(), batches)
+    with work.autocast():
+        check_step(step, work, criterion, gamma=0 if is_plain else GAMMA)
+    if work.device == "cpu":
+        allocator.reserve(logits.numel())
     return step
 
 
-def _make_loss(name: str, work: Workload) -> Loss:
+def _make_loss(name: str, criterion: SoftTargetLoss) -> Loss:
     if name == "plain-liger":
         from liger_kernel.transformers import LigerCrossEntropyLoss
 
-        liger = LigerCrossEntropyLoss()
-        return lambda logits, labels, _: liger(logits, labels)
+        return _without_index(LigerCrossEntropyLoss())
     if name.startswith("plain"):
-        plain = _compiled_if_named(name, nn.CrossEntropyLoss())
-        return lambda logits, labels, _: plain(logits, labels)
+        return _without_index(_compiled_if_named(name, nn.CrossEntropyLoss(criterion.weight)))
     if name.startswith("by-hand"):
-        soft = _compiled_if_named(name, by_hand)
-        return lambda logits, labels, index: soft(logits, labels, index, work.criterion.ema)
-    criterion = copy.copy(work.criterion)  # on the same table
+        soft, ema = _compiled_if_named(name, by_hand), criterion.ema
+        return lambda logits, labels, index: soft(logits, labels, index, ema)
     if name == "unchecked":
         criterion.check_labels = False
     else:
@@ -87,25 +90,13 @@ def _make_loss(name: str, work: Workload) -> Loss:
     return criterion
 
 
+def _without_index(loss: Callable[[Tensor, Tensor], Tensor]) -> Loss:
+    return lambda logits, labels, _: loss(logits, labels)
+
+
+def _scaled(loss: Loss, scale: Callable[[Tensor], Tensor]) -> Loss:
+    return lambda logits, labels, index: scale(loss(logits, labels, index))
+
+
 def _compiled_if_named(name: str, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(loss, fullgraph=True, dynamic=False) if "compiled" in name else loss
-
-
-def _check(loss: Loss, work: Workload, gamma: float) -> None:
-    index = next(work.indices)
-    log_p = work.logits.detach().double().log_softmax(1)
-    average = BETA * work.criterion.averages(index).double() + (1 - BETA) * log_p.exp()
-    target = gamma * average + (1 - gamma) * F.one_hot(work.labels, log_p.shape[1])
-
-    logits = work.logits.detach().clone().requires_grad_()
-    value = loss(logits, work.labels, index)
-    value.backward()
-    pairs = [
-        (value, -(target * log_p).sum(1).mean()),
-        (logits.grad, (log_p.exp() - target) / len(index)),
-    ]
-    if gamma and work.criterion.draws is None:
-        pairs.append((work.criterion.ema[index], average))
-    tolerance = 1e-2 if logits.dtype is torch.bfloat16 else 1e-5
-    for got, expected in pairs:
-        assert (got - expected).norm() <= tolerance * expected.norm()
