@@ -25,9 +25,11 @@ def pytest_arguments(device: str) -> list[str]:
 
 
 def fill_gpu_compile_caches() -> None:
-    """Compile in several processes at once: one by one, it takes longer than all the timing."""
-    # Each worker holds a whole table, and has no room beside it to tune the longest rows.
-    selection = "(triton and not linear) or (dense and compiled and not x32768)"
+    """Compile in several processes at once: one by one, it takes longer than all the timing.
+
+    Each holds a whole table. If one runs out of memory, the timed run compiles what it left.
+    """
+    selection = "compiled or (triton and not linear)"
     workers = ["-n", "logical", "--maxprocesses=6", "--dist=worksteal"]
     command = [sys.executable, "-m", "pytest", *pytest_arguments("cuda"), *workers]
     command += ["--benchmark-disable", "--turns=1", "-k", selection, "--tb=line"]
@@ -39,6 +41,7 @@ def run(device: str, folder: Path, options: list[str]) -> int:
     if device == "cuda" and importlib.util.find_spec("xdist") and not options:
         fill_gpu_compile_caches()
     results = folder / f"{device}.json"
+    results.unlink(missing_ok=True)  # or a run that times nothing would report the last one
     status = pytest.main(
         [*pytest_arguments(device), "--benchmark-quiet", f"--results={results}", *options]
     )

@@ -1,4 +1,4 @@
-"""Times, page faults and peak memory of a step."""
+"""Times a step with pytest-benchmark, and reads from the profiler what a clock cannot show."""
 
 import itertools
 import math

@@ -1,0 +1,151 @@
+"""The microbenchmarks: one turn of a few of them, their check of each answer, and the report."""
+
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchmarks.micro import allocator
+from benchmarks.micro.check import check_step
+from benchmarks.micro.criteria import GAMMA
+from benchmarks.micro.report import write_report
+from benchmarks.micro.results import Results, ResultsFile
+from benchmarks.micro.step import Step
+from benchmarks.micro.workload import workload
+from tests.support.docs import ROOT
+
+SAVED = ROOT / "benchmarks/micro/results"
+SMALL = (
+    "(eager and cpu-8x10 and not compiled) or perceptron or (dear and 128x10)"
+    " or (allocator and 512x8192)"
+)
+
+
+@pytest.fixture(scope="module")
+def short_run(tmp_path_factory):
+    """In a process of its own, because it changes malloc's settings."""
+    folder = tmp_path_factory.mktemp("micro")
+    command = [sys.executable, "-m", "benchmarks.micro", str(folder), "--device=cpu", "--turns=1"]
+    command += ["-k", SMALL, "-p", "no:cacheprovider"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return folder, Results(json.loads((folder / "cpu.json").read_text())["results"])
+
+
+def test_a_short_run_reports_what_it_timed_and_counts_faults_in_both_allocator_states(short_run):
+    folder, results = short_run
+    report = (folder / "cpu.md").read_text(encoding="utf-8")
+    eager = results.where(benchmark="eager", dtype="bfloat16")
+    assert f"| {eager.share('cpu'):.2f} | {eager.share('by-hand'):.2f} |" in report
+    for text in ("Share of float32", "With `track`", "Class weights", "`GradScaler`"):
+        assert text in report
+    assert (folder / "cpu.png").stat().st_size > 0
+    training = results.where(benchmark="training_step")
+    assert len(training.having("loss_seconds").rows) == 3
+
+    if allocator.IS_GLIBC:
+        huge_pages = 512 * 8192 * 4 // 2**21  # the fewest faults that can map one gradient
+        for name in ("cpu", "plain"):
+            warm, cold = (results.where(contender=name, state=state) for state in ("warm", "cold"))
+            assert warm.median("page_faults") < huge_pages <= cold.median("page_faults")
+
+
+def check(work, make_loss):
+    criterion = work.criterion()
+    with work.autocast():
+        check_step(Step(make_loss(criterion), work.logits, work.batches), work, criterion, GAMMA)
+
+
+def small_workload(shape="32x5", table="dense", case="usual"):
+    return workload.__wrapped__("cpu", shape, "float32", table, case, 96)
+
+
+@pytest.mark.parametrize("case", ["usual", "ignored", "weighted"])
+@pytest.mark.parametrize("table", ["dense", "sampled"])
+@pytest.mark.parametrize("shape", ["32x5", "2x3x4x4"])
+def test_the_check_accepts_the_loss(shape, table, case):
+    check(small_workload(shape, table, case), lambda criterion: criterion)
+
+
+def with_another_value(criterion):
+    return lambda *batch: criterion(*batch) + 0.01
+
+
+def with_another_gradient(criterion):
+    return lambda z, *rest: criterion(z + 0.01 * (z - z.detach()), *rest)
+
+
+def with_another_table(criterion):
+    def loss(logits, labels, index):
+        value = criterion(logits, labels, index)
+        criterion.ema[index[0]] = 0.2
+        return value
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("make_loss", "message"),
+    [
+        (with_another_value, "wrong loss"),
+        (with_another_gradient, "wrong gradient"),
+        (with_another_table, "wrong averages"),
+    ],
+)
+def test_the_check_refuses_a_wrong_answer(make_loss, message):
+    with pytest.raises(AssertionError, match=message):
+        check(small_workload(), make_loss)
+
+
+def test_no_sample_returns_until_all_have_had_a_turn():
+    batches = small_workload("2x3x4x4").batches
+    seen = torch.cat([next(batches)[1].flatten() for _ in range(3)])
+    assert sorted(seen.tolist()) == list(range(96))
+
+
+def timings(contender, seconds):
+    return [{"contender": contender, "turn": turn, "seconds": s} for turn, s in enumerate(seconds)]
+
+
+def test_a_share_is_the_median_over_the_turns_that_both_took():
+    results = Results(timings("cpu", [1, 30, 8, 99]) + timings("plain", [2, 10, 32]))
+    assert results.share("cpu") == 0.5
+    assert math.isnan(results.share("by-hand"))
+
+
+def test_the_results_file_is_whole_after_each_timing(tmp_path):
+    path, rows = tmp_path / "cpu.json", timings("cpu", [1, 2, 3])
+    file = ResultsFile(path, {"device": "CPU"})
+    for count, row in enumerate(rows):
+        assert json.loads(path.read_text()) == {"setup": {"device": "CPU"}, "results": rows[:count]}
+        file.add(row)
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
+def test_the_published_results_are_reported(path, tmp_path):
+    report = write_report(path, tmp_path)
+    assert "share of cross-entropy's time" in report
+    assert "nan" not in report
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_run_cut_short_is_reported(count, tmp_path):
+    saved = json.loads((SAVED / "cuda.json").read_text())
+    path = tmp_path / "cuda.json"
+    path.write_text(json.dumps(saved | {"results": saved["results"][:count]}))
+    report = write_report(path, tmp_path)
+    assert ("128x10 float32" in report) == bool(count)
+    assert "nan" not in report
+
+
+def test_types_that_did_not_share_their_turns_are_not_compared(tmp_path):
+    saved = json.loads((SAVED / "cuda.json").read_text())
+    rows = Results(saved["results"]).where(benchmark="eager", shape="128x10").rows
+    path = tmp_path / "cuda.json"
+    for keys, is_compared in [(("dtype", "turn"), False), (("turn", "dtype"), True)]:
+        rows.sort(key=lambda row, keys=keys: [row[key] for key in keys])
+        path.write_text(json.dumps(saved | {"results": rows}))
+        assert ("Share of float32" in write_report(path, tmp_path)) == is_compared
