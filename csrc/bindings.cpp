@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/driver.h"
-#include "cuda/api.h"
+#include "cuda/bindings.h"
 #include "from_python.h"
 #include "usual_call.h"
 
@@ -63,44 +63,17 @@ void bind_cpu(py::module_& module) {
 }
 
 #ifdef SOFTTARGET_CUDA_ARCHITECTURES
-// The GIL is released here too, since a launch blocks when the device's queue is full.
 void bind_cuda(py::module_& module) {
-  using Handle = py::handle;
   module.attr("cuda_architectures") = SOFTTARGET_CUDA_ARCHITECTURES;
   module.def("cuda_probe", &cuda::probe);
-  module.def("cuda_workspace_words", &cuda::Workspace::words);
-  module.def("cuda_dense_pass", [](Handle batch, Handle table, Handle rule, bool record,
-                                   Handle outputs, Handle memory, int device, uintptr_t stream) {
-    const DenseForward call = from_python::dense_pass(batch, table, rule, record, outputs);
-    if (cuda::has_offset_input(call)) return false;
-    const auto workspace =
-        cuda::Workspace::in(from_python::address<void>(memory), call.batch.rows, true);
-    const py::gil_scoped_release unlocked;
-    cuda::dense_pass(call, workspace, {device, reinterpret_cast<void*>(stream)});
-    return true;
-  });
-  module.def("cuda_sampled_pass",
-             [](Handle batch, Handle table, Handle rule, Handle seeds, Handle updates,
-                Handle outputs, Handle memory, int device, uintptr_t stream) {
-               const SampledForward call =
-                   from_python::sampled_pass(batch, table, rule, seeds, updates, outputs);
-               const auto workspace =
-                   cuda::Workspace::in(from_python::address<void>(memory), call.batch.rows, false);
-               const py::gil_scoped_release unlocked;
-               cuda::sampled_pass(call, workspace, {device, reinterpret_cast<void*>(stream)});
-             });
-  module.def("cuda_commit",
-             [](Handle samples, Handle updates, Handle table, int device, uintptr_t stream) {
-               const Commit call = from_python::commit(samples, updates, table);
-               const py::gil_scoped_release unlocked;
-               cuda::commit(call, {device, reinterpret_cast<void*>(stream)});
-             });
-  module.def("cuda_backward", [](Handle gradient, Handle factors, Handle upstream, Handle result,
-                                 int device, uintptr_t stream) {
-    const Backward call = from_python::backward(gradient, factors, upstream, result);
-    const py::gil_scoped_release unlocked;
-    cuda::backward(call, {device, reinterpret_cast<void*>(stream)});
-  });
+  py::class_<cuda::Kernels>(module, "CudaKernels", py::module_local())
+      .def(py::init<py::function>())
+      .def("usual_forward", &cuda::Kernels::usual_forward)
+      .def("usual_backward", &cuda::Kernels::usual_backward)
+      .def("dense_pass", &cuda::Kernels::dense_pass)
+      .def("sampled_pass", &cuda::Kernels::sampled_pass)
+      .def("commit", &cuda::Kernels::commit)
+      .def("backward", &cuda::Kernels::backward);
 }
 #else
 void bind_cuda(py::module_& module) { module.attr("cuda_architectures") = ""; }

@@ -1,10 +1,12 @@
+from collections.abc import Callable
+
 from torch import Tensor
 
 from ._backends.interface import UsualResult
 from ._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 
 compiler: str
-cuda_architectures: str  # empty in a build without nvcc, which lacks the cuda_ functions too
+cuda_architectures: str  # empty in a build without nvcc, which lacks cuda_probe and CudaKernels too
 
 def instruction_sets() -> list[str]: ...
 def is_usual_transposition(tensor: Tensor, /) -> bool: ...
@@ -41,33 +43,31 @@ class CpuKernels:
     ) -> None: ...
 
 def cuda_probe(device: int, /) -> str: ...
-def cuda_workspace_words(rows: int, has_links: bool, /) -> int: ...
-def cuda_dense_pass(
-    batch: Batch,
-    table: DenseTensors,
-    rule: Rule,
-    record: bool,
-    outputs: Outputs | None,
-    workspace: Tensor,
-    device: int,
-    stream: int,
-    /,
-) -> bool: ...  # False, with nothing launched, if an input starts inside a pack
-def cuda_sampled_pass(
-    batch: Batch,
-    table: SampledTensors,
-    rule: Rule,
-    seeds: Tensor,
-    updates: Updates | None,
-    outputs: Outputs | None,
-    workspace: Tensor | None,
-    device: int,
-    stream: int,
-    /,
-) -> None: ...
-def cuda_commit(
-    samples: Tensor, updates: Updates, table: SampledTensors, device: int, stream: int, /
-) -> None: ...
-def cuda_backward(
-    gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor, device: int, stream: int, /
-) -> None: ...
+
+class CudaKernels:
+    def __init__(self, current_stream: Callable[[int], int], /) -> None: ...
+    def usual_forward(self, *operands: object) -> UsualResult | None: ...
+    def usual_backward(self, *operands: object) -> Tensor | None: ...
+    def dense_pass(
+        self,
+        batch: Batch,
+        table: DenseTensors,
+        rule: Rule,
+        record: bool,
+        outputs: Outputs | None,
+        /,
+    ) -> bool: ...  # False, with nothing launched, if an input starts inside a pack
+    def sampled_pass(
+        self,
+        batch: Batch,
+        table: SampledTensors,
+        rule: Rule,
+        seeds: Tensor,
+        updates: Updates | None,
+        outputs: Outputs | None,
+        /,
+    ) -> None: ...
+    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors, /) -> None: ...
+    def backward(
+        self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor, /
+    ) -> None: ...

@@ -1,5 +1,9 @@
 """The ``cuda`` back end: the kernels in ``csrc/cuda``, on the current stream."""
 
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
@@ -7,7 +11,10 @@ from .. import _compat
 from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 from . import native
 from .alignment import aligned
-from .interface import Unavailable
+from .interface import Unavailable, UsualResult
+
+if TYPE_CHECKING:
+    from .._native import CudaKernels
 
 
 class CudaBackend:
@@ -30,13 +37,10 @@ class CudaBackend:
     def dense_pass(
         self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
     ) -> None:
-        words = native.module.cuda_workspace_words(batch.samples.numel(), True)
-        workspace = table.visits.new_empty(words)
-        launch, stream = native.module.cuda_dense_pass, self._stream(workspace)
-        if launch(batch, table, rule, record, outputs, workspace, *stream):
+        if self._kernels.dense_pass(batch, table, rule, record, outputs):
             return
         batch, aligned_table, rule = aligned(batch, table, rule)
-        if not launch(batch, aligned_table, rule, record, outputs, workspace, *stream):
+        if not self._kernels.dense_pass(batch, aligned_table, rule, record, outputs):
             raise RuntimeError("the allocator returned memory that is not aligned to 16 bytes")
         if record and aligned_table.ema is not table.ema:
             table.ema.copy_(aligned_table.ema)
@@ -50,19 +54,22 @@ class CudaBackend:
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
-        words = native.module.cuda_workspace_words(seeds.numel(), False)
-        workspace = None if outputs is None else table.visits.new_empty(words)
-        native.module.cuda_sampled_pass(
-            batch, table, rule, seeds, updates, outputs, workspace, *self._stream(seeds)
-        )
+        self._kernels.sampled_pass(batch, table, rule, seeds, updates, outputs)
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
-        native.module.cuda_commit(samples, updates, table, *self._stream(samples))
+        self._kernels.commit(samples, updates, table)
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
-        native.module.cuda_backward(gradient, factors, upstream, result, *self._stream(gradient))
+        self._kernels.backward(gradient, factors, upstream, result)
 
-    def _stream(self, tensor: Tensor) -> tuple[int, int]:
-        """The tensor's device and that device's current stream, which differs between threads."""
-        device = tensor.get_device()
-        return device, _compat.current_raw_stream(device)
+    @functools.cached_property
+    def usual_forward(self) -> Callable[..., UsualResult | None]:
+        return self._kernels.usual_forward
+
+    @functools.cached_property
+    def usual_backward(self) -> Callable[..., Tensor | None]:
+        return self._kernels.usual_backward
+
+    @functools.cached_property
+    def _kernels(self) -> "CudaKernels":
+        return native.module.CudaKernels(_compat.current_raw_stream)

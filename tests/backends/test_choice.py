@@ -47,7 +47,7 @@ def test_a_build_made_with_nvcc_holds_the_cuda_kernels():
     require(shutil.which("nvcc"), "nvcc is not installed")
     require(not native.unavailable, "the native module is not built")
     require(native.module.cuda_architectures, "the native module was built without nvcc")
-    assert callable(native.module.cuda_dense_pass)
+    assert callable(native.module.CudaKernels)
 
 
 @pytest.mark.parametrize(("name", "expected"), [("auto", "cpu"), ("torch", "torch")])

@@ -15,6 +15,7 @@ from softtarget_ext._backends import BACKENDS, native
 from softtarget_ext._backends.interface import decline
 from softtarget_ext._operands import Batch, Rule
 from softtarget_ext._ops import autograd, inputs, visits
+from tests.backends.emulator import emulated_backend
 from tests.ops.test_operator_errors import SPOILERS
 from tests.ops.test_unusual_tensors import Wrapper, as_freed, negated_lazily, view_into_freed
 from tests.support.backends import backend_parameters
@@ -28,7 +29,13 @@ from tests.support.batches import (
 )
 from tests.support.operators import update_arguments
 from tests.support.requirements import require
-from tests.support.tables import assert_identical, assert_same_table, each_table, filled_criterion
+from tests.support.tables import (
+    assert_identical,
+    assert_same_table,
+    each_table,
+    filled_criterion,
+    table_unchanged,
+)
 
 
 def cut_short(tensor):
@@ -63,6 +70,12 @@ def _needs_the_native_module():
     require(not native.unavailable, "the native module is not built")
 
 
+@pytest.fixture(params=["cpu", "emulated"])
+def shortcuts(request):
+    """Each back end that has them, for CPU tensors."""
+    return BACKENDS["cpu"] if request.param == "cpu" else emulated_backend("shuffled")
+
+
 def operands_of(arguments, criterion):
     kind = type(criterion._table.tensors)
     return (
@@ -72,9 +85,9 @@ def operands_of(arguments, criterion):
     )
 
 
-def native_accepts(batch, table, rule):
+def native_accepts(shortcuts, batch, table, rule):
     try:
-        return BACKENDS["cpu"].usual_forward(*batch, table, *rule, CLASSES) is not None
+        return shortcuts.usual_forward(*batch, table, *rule, CLASSES) is not None
     except IndexError:  # from the kernel, which checks the values
         return True
 
@@ -93,7 +106,7 @@ def python_accepts(batch, table, rule):
 
 
 @each_table
-def test_forward_accepts_only_what_python_accepts(draws):
+def test_forward_accepts_only_what_python_accepts(shortcuts, draws):
     criterion = filled_criterion(draws=draws, weight=class_weights())
     arguments = update_arguments(criterion, random_rows([4, 2, 5]))
     kind = type(criterion._table.tensors)
@@ -105,21 +118,21 @@ def test_forward_accepts_only_what_python_accepts(draws):
     accepted = set()
     for name, (change, convert) in cases:
         operands = operands_of(arguments | {name: convert(arguments[name])}, criterion)
-        if native_accepts(*operands):
+        if native_accepts(shortcuts, *operands):
             assert python_accepts(*operands), (name, change)
             accepted.add((name, change))
     assert accepted >= {*itertools.product(public, ["same", "offset"]), ("logits", "half")}
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
-def test_backward_accepts_only_what_python_accepts(dtype):
+def test_backward_accepts_only_what_python_accepts(shortcuts, dtype):
     logits = torch.zeros(3, CLASSES, dtype=dtype)
     gradient = logits.to(visits.gradient_dtype(logits))
     good = {"gradient": gradient, "factors": torch.ones(2, 3), "upstream": torch.ones(3)}
     accepted = set()
     for name, (change, convert) in itertools.product(good, (CHANGES | HIDDEN_CHANGES).items()):
         operands = (logits, *(good | {name: convert(good[name])}).values())
-        if BACKENDS["cpu"].usual_backward(*operands, False) is not None:
+        if shortcuts.usual_backward(*operands, False) is not None:
             assert autograd._suits_kernel(*operands), (name, change)
             accepted.add((name, change))
     assert accepted >= set(itertools.product(good, ["same", "offset"]))
@@ -139,11 +152,11 @@ def test_forward_accepts_only_what_python_accepts_with_several_changes(draws, da
     for name, change in data.draw(st.dictionaries(names, choices, min_size=2)).items():
         arguments[name] = CHANGES[change](arguments[name])
     operands = operands_of(arguments, criterion)
-    assert not native_accepts(*operands) or python_accepts(*operands)
+    assert not native_accepts(BACKENDS["cpu"], *operands) or python_accepts(*operands)
 
 
 @each_table
-@pytest.mark.parametrize("backend", backend_parameters("cpu"), indirect=True)
+@pytest.mark.parametrize("backend", backend_parameters("cpu", "cuda"), indirect=True)
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize(
     ("autocast", "options"),
@@ -173,6 +186,21 @@ def test_the_usual_call_runs_no_check_in_python_and_gives_the_same_bits(
             monkeypatch.setattr(BACKENDS[backend.name], shortcut, decline)
         assert_identical(usual, loss_and_gradient(twin, *rows))
     assert_same_table(criterion, twin)
+
+
+@pytest.mark.parametrize("name", ["logits", "weight", "ema"])
+def test_cuda_declines_rows_of_whole_packs_that_start_inside_one(name):
+    classes = 12
+    criterion = filled_criterion(classes, weight=class_weights(classes))
+    arguments = update_arguments(criterion, random_rows([4, 2, 5], classes))
+
+    def call(place):
+        batch, table, rule = operands_of(arguments | {name: place(arguments[name])}, criterion)
+        return emulated_backend("shuffled").usual_forward(*batch, table, *rule, classes)
+
+    with table_unchanged(criterion):
+        assert call(offset_copy) is None
+    assert call(torch.clone) is not None
 
 
 def test_a_declined_call_claims_its_tracked_batch_once():

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 from ..alignment import aligned
-from ..interface import Unavailable
+from ..interface import Unavailable, decline
 
 
 class TritonBackend:
     device_type: str | None = "cuda"
+    usual_forward = usual_backward = staticmethod(decline)
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"

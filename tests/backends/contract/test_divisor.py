@@ -9,7 +9,9 @@ from tests.support.batches import class_weights, random_rows
 from tests.support.tables import assert_identical, each_table, filled_criterion
 
 # The torch back end multiplies every row in backward anyway.
-pytestmark = pytest.mark.parametrize("backend", backend_parameters("cpu"), indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "backend", backend_parameters("cpu", "cuda", "triton"), indirect=True
+)
 
 
 @each_table

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 
-from softtarget_ext._backends import BACKENDS
 from softtarget_ext.functional import soft_target_cross_entropy
 from tests.support.batches import (
     CLASSES,
@@ -54,8 +53,7 @@ def test_repeats_among_many_samples(backend):
     comparison.step(random_rows(index))
 
 
-def test_repeats_linked_by_sorting(backend, monkeypatch):
-    monkeypatch.setattr(BACKENDS[backend.name], "max_rows_linked_in_kernel", 2, raising=False)
+def test_ignored_rows_are_left_out_of_a_chain_of_repeats(backend):
     comparison = Comparison(backend, update_every=1).filled()
     rows = random_rows([4, 2, 4, 4, 0, 2, -1, 4])
     rows.target[[2, 6]] = -100

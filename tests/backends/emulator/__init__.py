@@ -4,68 +4,46 @@ Only ``csrc/cuda/api.cu`` is replaced. A label or index out of range aborts the 
 device-side assertion would end its use of a GPU.
 """
 
-import contextlib
 import ctypes
 import functools
 import importlib.util
 import sysconfig
-import threading
-from types import SimpleNamespace
-from unittest import mock
+from typing import NamedTuple
 
-from softtarget_ext._backends import cuda, native
+from softtarget_ext._backends.cuda import CudaBackend
 from tests.backends.emulator.build import compile_object, compile_on_emulator, link
 from tests.support.requirements import require
 
 # Order in scheduler.h.
 ORDERS = ("ascending", "descending", "shuffled")
 
-_one_grid_at_a_time = threading.Lock()
-
 
 def emulated_backend(order):
     """A back end that runs blocks and threads in one of ``ORDERS``. The first call builds it."""
-    return _EmulatedBackend(ORDERS.index(order), _load_module())
+    stream = ORDERS.index(order)
+    return EmulatedBackend(lambda device: stream)
+
+
+class Launch(NamedTuple):
+    blocks: int
+    stream: int
 
 
 def take_launches():
-    """How many blocks each launch has had since the last call."""
-    return list(iter(ctypes.CDLL(_load_module().__file__).take_launch, 0))
+    """The launches since the last call."""
+    take, fields = ctypes.CDLL(_load_module().__file__).take_launch, (ctypes.c_int * 2)()
+    return [Launch(*fields) for _ in iter(lambda: take(fields), 0)]
 
 
-class _EmulatedBackend(cuda.CudaBackend):
+class EmulatedBackend(CudaBackend):
     device_type = "cpu"
 
-    def __init__(self, order, module):
-        self._order = order
-        self._native = SimpleNamespace(**{**vars(native), "module": module})
+    def __init__(self, current_stream):
+        """A stream's handle is an index into ``ORDERS``."""
+        self._kernels = _load_module().CudaKernels(current_stream)
 
     def why_unavailable(self, device):
         return None
-
-    def dense_pass(self, *operands):
-        with self._emulating():
-            super().dense_pass(*operands)
-
-    def sampled_pass(self, *operands):
-        with self._emulating():
-            super().sampled_pass(*operands)
-
-    def commit(self, *operands):
-        with self._emulating():
-            super().commit(*operands)
-
-    def backward(self, *operands):
-        with self._emulating():
-            super().backward(*operands)
-
-    def _stream(self, tensor):
-        return self._order, 0
-
-    @contextlib.contextmanager
-    def _emulating(self):
-        with _one_grid_at_a_time, mock.patch.object(cuda, "native", self._native):
-            yield
 
 
 @functools.cache

@@ -1,5 +1,6 @@
-// Takes the place of csrc/cuda/api.cu. A stream's device number selects the emulator's order.
+// Takes the place of csrc/cuda/api.cu. A stream's handle selects the emulator's order.
 #include <deque>
+#include <mutex>
 #include <stdexcept>
 
 #include "intrinsics.h"
@@ -23,12 +24,18 @@ struct FlushedSubnormals {
 #endif
 };
 
-std::deque<int> launched_blocks;
+struct Launch {
+  int blocks, stream;
+};
+
+std::deque<Launch> launches;
+std::mutex one_grid_at_a_time;
 
 struct Launcher {
   Stream stream;
 
-  emulator::Order order() const { return static_cast<emulator::Order>(stream.device); }
+  int number() const { return reinterpret_cast<intptr_t>(stream.handle); }
+  emulator::Order order() const { return static_cast<emulator::Order>(number()); }
 
   // One order has the least shared memory of any supported GPU, and the others have an H100's. So
   // a comparison of the orders also shows that results do not depend on it.
@@ -40,7 +47,8 @@ struct Launcher {
   void operator()(void (*kernel)(Parameters...), LaunchShape shape,
                   const Arguments&... arguments) const {
     if (shape.shared_bytes > shared_budget()) throw std::runtime_error("too much shared memory");
-    launched_blocks.push_back(shape.blocks);
+    const std::lock_guard locked(one_grid_at_a_time);
+    launches.push_back({shape.blocks, number()});
     [[maybe_unused]] const FlushedSubnormals flushed;
     emulator::run_grid(shape.blocks, {unsigned(shape.group_size), unsigned(shape.groups_per_block)},
                        shape.shared_bytes, order(), [&] { kernel(arguments...); });
@@ -67,12 +75,13 @@ void poison(const Workspace& workspace, int rows) {
 
 }  // namespace
 
-// The blocks of the oldest launch that has not been taken, or 0.
-extern "C" [[gnu::visibility("default")]] int take_launch() {
-  if (launched_blocks.empty()) return 0;
-  const int blocks = launched_blocks.front();
-  launched_blocks.pop_front();
-  return blocks;
+// Writes the oldest launch that has not been taken, or returns 0.
+extern "C" [[gnu::visibility("default")]] int take_launch(int* fields) {
+  if (launches.empty()) return 0;
+  fields[0] = launches.front().blocks;
+  fields[1] = launches.front().stream;
+  launches.pop_front();
+  return 1;
 }
 
 std::string probe(int) { return ""; }

@@ -1,4 +1,4 @@
-"""What a step asks of the GPU: its launches, and what is left for backward."""
+"""What a step asks of the GPU: its launches, their stream, and what is left for backward."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import BACKENDS
 from softtarget_ext._operands import Batch, gradient_dtype
 from softtarget_ext._ops.visits import run_loss
-from tests.backends.emulator import take_launches
+from tests.backends.emulator import EmulatedBackend, take_launches
 from tests.backends.emulator.boundaries import constant
 from tests.support.backends import backend_parameters
 from tests.support.batches import CLASSES, FLOAT_TYPES, class_weights, offset_copy, random_rows
@@ -47,6 +47,25 @@ def test_launches_of_a_step(backend, count, draws, launches):
     take_launches()
     comparison.step(padded_rows(count))
     assert len(take_launches()) == launches
+
+
+@each_table
+@pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32], ids=["usual", "converted"])
+def test_each_launch_is_on_the_stream_that_is_current_then(
+    backend, monkeypatch, draws, index_dtype
+):
+    current = {}
+    monkeypatch.setitem(BACKENDS, backend.name, EmulatedBackend(lambda _: current["stream"]))
+    criterion = SoftTargetLoss(6, CLASSES, draws=draws, backend=backend.name)
+    logits, target, index = padded_rows(FEW_ROWS + 1)
+    take_launches()
+    for forward_stream, backward_stream in [(1, 2), (2, 1)]:
+        current["stream"] = forward_stream
+        loss = criterion(logits.requires_grad_(), target, index.to(index_dtype))
+        assert {launch.stream for launch in take_launches()} == {forward_stream}
+        current["stream"] = backward_stream
+        loss.backward()
+        assert [launch.stream for launch in take_launches()] == [backward_stream]
 
 
 @pytest.mark.parametrize("weight", [None, class_weights()], ids=["plain", "weighted"])
@@ -98,6 +117,6 @@ def test_backward_has_a_bounded_grid(backend):
     upstream[[0, 501, -1]] = 2
     take_launches()
     BACKENDS[backend.name].backward(gradient, torch.ones(2, len(gradient)), upstream, gradient)
-    (blocks,) = take_launches()
-    assert blocks <= limit
+    (launch,) = take_launches()
+    assert launch.blocks <= limit
     assert_identical(gradient.aminmax(dim=1), (upstream, upstream))

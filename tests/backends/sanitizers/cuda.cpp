@@ -54,7 +54,7 @@ void record(char** values, cuda::Stream stream) {
 }
 
 int main(int count, char** arguments) {
-  const cuda::Stream stream = {std::stoi(arguments[1]), nullptr};
+  const cuda::Stream stream = {0, reinterpret_cast<void*>(std::stol(arguments[1]))};
   if (count == 2) {
     sweep([=](Problem& problem) { solve(problem, stream); });
   } else {
