@@ -18,14 +18,7 @@ from softtarget_ext._ops import autograd, inputs, visits
 from tests.ops.test_operator_errors import SPOILERS
 from tests.ops.test_unusual_tensors import Wrapper, as_freed, negated_lazily, view_into_freed
 from tests.support.backends import backend_parameters
-from tests.support.batches import (
-    CLASSES,
-    FLOAT_TYPES,
-    class_weights,
-    loss_and_gradient,
-    offset_copy,
-    random_rows,
-)
+from tests.support.batches import CLASSES, FLOAT_TYPES, class_weights, offset_copy, random_rows
 from tests.support.operators import update_arguments
 from tests.support.requirements import require
 from tests.support.tables import assert_identical, assert_same_table, each_table, filled_criterion
@@ -163,15 +156,21 @@ def test_the_usual_call_runs_no_check_in_python_and_gives_the_same_bits(
     rows = random_rows([4, 2, 4, 0], dtype=dtype).to(backend.device)
     rows.target[3] = -100
     twin = copy.deepcopy(criterion)
+
+    def step(module):
+        logits = rows.logits.clone().requires_grad_()
+        loss = module(logits, rows.target, rows.index)
+        return loss.detach(), torch.autograd.grad(loss, logits, torch.full_like(loss, 0.3))[0]
+
     with torch.autocast(backend.device.type, enabled=autocast):
         with (
             mock.patch.object(visits, "check_operands", side_effect=AssertionError),
             mock.patch.object(autograd, "_suits_kernel", side_effect=AssertionError),
         ):
-            usual = loss_and_gradient(criterion, *rows)
+            usual = step(criterion)
         for shortcut in ("usual_forward", "usual_backward"):
             monkeypatch.setattr(BACKENDS[backend.name], shortcut, decline)
-        assert_identical(usual, loss_and_gradient(twin, *rows))
+        assert_identical(usual, step(twin))
     assert_same_table(criterion, twin)
 
 
