@@ -5,6 +5,7 @@
 #include "cpu/driver.h"
 #include "cuda/api.h"
 #include "from_python.h"
+#include "huge_pages.h"
 #include "usual_call.h"
 
 namespace softtarget {
@@ -47,6 +48,7 @@ py::object cpu_usual_backward(const cpu::Driver& driver, py::handle logits, py::
 
 void bind_cpu(py::module_& module) {
   module.def("instruction_sets", &cpu::instruction_sets);
+  module.def("ask_for_huge_pages", &ask_for_huge_pages);
   py::class_<cpu::Driver>(module, "CpuKernels", py::module_local())
       .def(py::init(
           [](const std::string& instruction_set, uintptr_t parallel_for, bool tiles_short_rows) {

@@ -40,7 +40,7 @@ def trained_criterion(
 def random_averages(samples: int, classes: int, device: str) -> Tensor:
     elements = samples * classes
     is_large = elements > IMAGENET_ELEMENTS // 2
-    memory = _large_memory(device)[:elements] if is_large else torch.empty(elements, device=device)
+    memory = _large_memory(device)[:elements] if is_large else _memory(samples, classes, device)
     ema = memory.view(samples, classes).detach()  # so that the compiler does not see a view
     block = torch.randn(2**20 // classes + 1, classes, device=device).softmax(1)
     for rows in ema.split(len(block)):
@@ -51,9 +51,14 @@ def random_averages(samples: int, classes: int, device: str) -> Tensor:
 @functools.lru_cache(maxsize=1)
 def _large_memory(device: str) -> Tensor:
     """Allocated once, because its page faults take several times as long as filling it."""
-    return torch.empty(IMAGENET_ELEMENTS, device=device)
+    return _memory(IMAGENET_SAMPLES, IMAGENET_ELEMENTS // IMAGENET_SAMPLES, device)
+
+
+def _memory(samples: int, classes: int, device: str) -> Tensor:
+    """That of a real table, which the package puts on huge pages."""
+    return SoftTargetLoss(samples, classes, device=device).ema.view(-1)
 
 
 @functools.lru_cache(maxsize=1)
 def _random_draws(samples: int, classes: int, device: str) -> Tensor:
-    return torch.randint(classes, (samples, DRAWS), dtype=torch.int32, device=device)
+    return SoftTargetLoss(samples, classes, draws=DRAWS, device=device).drawn.random_(classes)

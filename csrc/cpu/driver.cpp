@@ -1,11 +1,10 @@
 #include "driver.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <stdexcept>
 #include <utility>
 
+#include "../huge_pages.h"
 #include "../label_check.h"
 #include "checked_rows.h"
 #include "kernel.h"
@@ -29,15 +28,10 @@ std::vector<std::pair<std::string, const Kernel*>> supported_kernels() {
 }
 
 // A large output is fresh from the system, and faulting it in page by page can take longer than the
-// kernel does. Smaller ones reuse memory that malloc has kept.
-void ask_for_huge_pages([[maybe_unused]] void* output, int rows, int classes, DType dtype) {
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t bytes = uintptr_t{dtype == DType::kFloat32 ? 4u : 2u} * rows * classes;
-  if (!output || bytes < 8 * kHugePage) return;
-#ifdef MADV_HUGEPAGE
-  const uintptr_t start = reinterpret_cast<uintptr_t>(output), skipped = -start % kHugePage;
-  madvise(reinterpret_cast<void*>(start + skipped), (bytes - skipped) & -kHugePage, MADV_HUGEPAGE);
-#endif
+// kernel does.
+void prepare_output(void* output, int64_t rows, int classes, DType dtype) {
+  const int64_t bytes = (dtype == DType::kFloat32 ? 4 : 2) * rows * classes;
+  if (output) ask_for_huge_pages(reinterpret_cast<uintptr_t>(output), bytes);
 }
 
 float* thread_workspace(int classes) {
@@ -70,7 +64,7 @@ Driver::Driver(const std::string& instruction_set, ParallelFor parallel_for, boo
 
 void Driver::dense_pass(const DenseForward& call) const {
   CheckedRows rows(call, call.table.samples);
-  ask_for_huge_pages(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
+  prepare_output(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
   const int grain = grain_for(16384, call.batch.classes);
   const bool is_tiled = tiles_short_rows_ && call.batch.classes <= kMaxShortRow;
   // One thread that takes a row at a time is in order anyway, and readers cannot collide.
@@ -86,7 +80,7 @@ void Driver::dense_pass(const DenseForward& call) const {
 void Driver::sampled_pass(const SampledForward& call) const {
   CheckedRows rows(call, call.table.samples);
   rows.check_draws(call);
-  ask_for_huge_pages(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
+  prepare_output(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
   const int grain = grain_for(16384, call.batch.classes + 8 * call.table.draws);
   in_parallel(call.batch.rows, grain, [&](int begin, int end) {
     kernel_->sampled_rows(call, rows.constants(), rows.data(), begin, end,
@@ -127,7 +121,7 @@ void Driver::commit(const Commit& call) const {
 void Driver::backward(const Backward& call) const {
   if (!kernel_->needs_scaling(call)) return;
   if (call.result != call.gradient)
-    ask_for_huge_pages(call.result, call.rows, call.classes, call.dtype);
+    prepare_output(call.result, call.rows, call.classes, call.dtype);
   in_parallel(call.rows, grain_for(65536, call.classes),
               [&](int begin, int end) { kernel_->scale_rows(call, begin, end); });
 }
@@ -136,7 +130,7 @@ void Driver::transpose(const Transposition& call) const {
   constexpr int kStrip = 64;  // whole squares in every instruction set
   const int length = std::max(call.rows, call.columns), width = std::min(call.rows, call.columns);
   const int strips = (length + kStrip - 1) / kStrip;
-  ask_for_huge_pages(call.to, call.matrices * length, width, call.dtype);
+  prepare_output(call.to, call.matrices * length, width, call.dtype);
   in_parallel(call.matrices * strips, grain_for(65536 / kStrip, width), [&](int begin, int end) {
     for (int strip = begin; strip < end; ++strip) {
       const int first = strip % strips * kStrip;

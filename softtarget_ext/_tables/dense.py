@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._operands import DenseTensors
+from .memory import zero_rows
 from .table import Table, in_gigabytes
 
 SUGGESTED_DRAWS = 16
@@ -21,8 +22,7 @@ class DenseTable(Table):
         return self.num_classes
 
     def _new_tensors(self, visits: Tensor, **rest: Tensor) -> DenseTensors:
-        ema = visits.new_zeros((len(visits), self.num_classes), dtype=torch.float32)
-        return DenseTensors(ema, visits, **rest)
+        return DenseTensors(zero_rows(visits, self.width, torch.float32), visits, **rest)
 
     def _expand(self, rows: Tensor) -> Tensor:
         return rows

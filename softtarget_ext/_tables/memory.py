@@ -1,13 +1,28 @@
-"""How much memory this process may use on the host."""
+"""The host's memory: how much of it this process may use, and how a table takes it."""
 
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._backends import native
+
 _ROOT = Path("/")
 # Under the name of the controller in /proc/self/cgroup: cgroup v2, then v1.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+
+
+def zero_rows(visits: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """A row for each sample. On huge pages, scattered rows miss the TLB far less often."""
+    rows = visits.new_empty((len(visits), width), dtype=dtype)
+    is_plain = not _compat.is_intercepted() and type(rows) is Tensor and _compat.has_storage(rows)
+    if is_plain and rows.is_cpu and not native.unavailable:
+        native.module.ask_for_huge_pages(rows.data_ptr(), rows.nbytes)
+    return rows.zero_()
 
 
 def host_memory() -> float:

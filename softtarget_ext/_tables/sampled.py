@@ -10,6 +10,7 @@ from .._backends.reference.draws import average_of_draws, draw_systematically
 from .._operands import NO_LABEL, SampledTensors
 from .chunks import row_chunks
 from .dense import DenseTable
+from .memory import zero_rows
 from .table import Table, in_gigabytes
 
 
@@ -51,7 +52,7 @@ class SampledTable(Table):
     def _drawn_from(self, ema: Tensor, visits: Tensor) -> dict[str, Tensor]:
         """A dense table's state as this table's."""
         visits = visits.to(ema.device, torch.int32, copy=True)
-        drawn = visits.new_zeros(len(visits), self.draws)
+        drawn = zero_rows(visits, self.width, torch.int32)
         for chunk in () if ema.is_meta else row_chunks(*ema.shape):
             averages, counts = ema[chunk].detach().float(), visits[chunk]
             has_mass = (averages > 0).any(1)
@@ -70,7 +71,7 @@ class SampledTable(Table):
         return super()._scalars() | {"_format_version": DenseTable.format_version}
 
     def _new_tensors(self, visits: Tensor, **rest: Tensor) -> SampledTensors:
-        return SampledTensors(visits.new_zeros(len(visits), self.draws), visits, **rest)
+        return SampledTensors(zero_rows(visits, self.width, torch.int32), visits, **rest)
 
     def _expand(self, rows: Tensor) -> Tensor:
         return average_of_draws(rows, self.num_classes)

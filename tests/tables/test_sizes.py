@@ -1,10 +1,15 @@
 """How large a table is, and the error for one that does not fit."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 from softtarget_ext import SoftTargetLoss
+from softtarget_ext._backends import native
 from softtarget_ext._tables import memory
+from tests.support.requirements import require
 
 
 def test_sixteen_draws_take_72_bytes_a_sample_at_any_class_count():
@@ -46,3 +51,24 @@ def test_a_containers_memory_limit_counts(monkeypatch, tmp_path, group, files):
     assert SoftTargetLoss(1000, 200).ema.nbytes == 800_000
     with pytest.raises(torch.OutOfMemoryError, match="more than cpu has free"):
         SoftTargetLoss(1000, 300)
+
+
+def flags_of_mapping(address):
+    mappings = Path("/proc/self/smaps").read_text()
+    pattern = r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$"
+    for start, end, flags in re.findall(pattern, mappings, re.MULTILINE | re.DOTALL):
+        if int(start, 16) <= address < int(end, 16):
+            return flags.split()
+    raise LookupError(address)
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
+)
+@pytest.mark.parametrize("draws", [None, 16])
+def test_a_large_table_asks_for_huge_pages_and_starts_at_zero(draws):
+    require(not native.unavailable, "the native module is not built")
+    criterion = SoftTargetLoss(2**20, 16, draws=draws)
+    rows = criterion.drawn if draws else criterion.ema
+    assert "hg" in flags_of_mapping(rows[len(rows) // 2].data_ptr())
+    assert not rows.any()
