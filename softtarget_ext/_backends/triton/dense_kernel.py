@@ -129,7 +129,7 @@ def _visit(
                 raw = _load(batch, table, rows, start + columns, CLASSES)
                 lanes = merge_argmax(lanes, _candidates(raw, CLASSES))
             argmax = merge_argmax(argmax, reduce_argmax(lanes))
-        sums = empty_sums((TILE.rows, 1, BLOCK // _FOLDS))
+        sums = empty_sums(TILE.rows, BLOCK // _FOLDS)
         for start in range(0, CLASSES, BLOCK):
             raw = _load(batch, table, rows, start + columns, CLASSES)
             chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)

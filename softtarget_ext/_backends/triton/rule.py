@@ -143,8 +143,8 @@ def make_chunk(
 
 
 @triton.jit
-def empty_sums(SHAPE: tl.constexpr) -> Sums:
-    zero = tl.full(SHAPE, 0, tl.float32)
+def empty_sums(ROWS: tl.constexpr, LANES: tl.constexpr) -> Sums:
+    zero = tl.full((ROWS, 1, LANES), 0, tl.float32)
     # Not -inf, or a chunk of masked classes would be shifted to -inf - -inf, which is NaN.
     lowest = zero - FLOAT32_MAX
     return Sums(
