@@ -128,7 +128,7 @@ def commit(samples: Tensor, updates: Updates, table: SampledTensors) -> None:
         signatures.commit_variant(draws).launch(device, rows, *arguments)
         return
     write = signatures.write_variant(draws)
-    write.prepare(device)  # compiling can fail, so it must not happen while there are claims
+    write.prepare(device)  # compiling or loading can fail, which must not leave claims
     try:
         signatures.claim_variant().launch(device, rows, *arguments)
         write.launch(device, rows, *arguments)

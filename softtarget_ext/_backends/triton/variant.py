@@ -88,11 +88,13 @@ class Variant:
             self._built[device][programs, 1, 1](*arguments, *self._constants, stream=stream)
 
     def prepare(self, device: int) -> None:
-        """Compile now, so that the first launch does not."""
+        """Compile and load now, so that the first launch does not."""
         if not IS_INTERPRETED and device not in self._built:
             with torch.cuda.device(device):
                 target = triton.runtime.driver.active.get_current_target()
-                self._built[device] = self.compile(target)
+                kernel = self.compile(target)
+                kernel[1, 1, 1]  # Triton loads a kernel when it is first given a grid
+                self._built[device] = kernel
 
     def compile(self, target: Any) -> Any:
         """Build for a ``GPUTarget``, which need not be present."""

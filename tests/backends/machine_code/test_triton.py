@@ -128,6 +128,12 @@ def test_kernels_are_built_once_and_run_on_their_tensors_device(compiler, curren
     assert (launches, builds) == ([(1, "stream of 1", True)] * 8, 4)
 
 
+def test_no_sample_is_claimed_if_the_kernel_that_removes_claims_does_not_load(compiler):
+    call = STEP._replace(draws=4, rows=LONG)
+    launched = compiler(triton_compiler.launches_if_loading_fails, call, "write_claimed")
+    assert launched == ["count_divisor", "sampled_rows", "reduce_rows"]
+
+
 @pytest.mark.parametrize("call", CALLS + SAMPLED_CALLS, ids=call_id)
 @pytest.mark.parametrize("offset", [0, 1])
 def test_arguments_are_what_their_kernels_were_built_for(compiler, call, offset):

@@ -101,6 +101,33 @@ def launches_as_on_a_gpu(call, current_device):
     return seen, compiled.call_count
 
 
+def launches_if_loading_fails(call, failing_kernel):
+    """The kernels that run on a GPU that has no memory left to load ``failing_kernel``."""
+    from softtarget_ext._backends.triton.variant import Variant
+
+    def compile_lazily(variant, target):
+        def load(grid):  # Triton loads a kernel when it is first given a grid
+            if variant.kernel.__name__ == failing_kernel:
+                raise MemoryError
+            return lambda *arguments, stream: launched.append(variant.kernel.__name__)
+
+        return mock.MagicMock(**{"__getitem__.side_effect": load})
+
+    launched = []
+    with (
+        mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
+        mock.patch.object(torch.cuda, "current_device", return_value=-1),
+        mock.patch.object(_compat, "current_raw_stream"),
+        mock.patch("triton.runtime.driver"),
+        mock.patch.object(Variant, "compile", compile_lazily),
+        contextlib.suppress(MemoryError),
+    ):
+        _step(call)
+    for variant, _ in _launches(call):
+        variant._built.clear()
+    return launched
+
+
 def sampled_tile_of(call, offset):
     (variant,) = (each for each, _ in _launches(call, offset) if "seeds" in each.types)
     return variant.constants["TILE"]
@@ -126,6 +153,15 @@ def _launches(call, offset=0):
     """Each variant, with its arguments, that a forward and a backward pass ask for."""
     from softtarget_ext._backends.triton.variant import Variant
 
+    with (
+        mock.patch.object(Variant, "prepare"),
+        mock.patch.object(Variant, "launch", autospec=True) as launch,
+    ):
+        _step(call, offset)
+    return [(launched.args[0], launched.args[3:]) for launched in launch.call_args_list]
+
+
+def _step(call, offset=0):
     def zeros(*shape, dtype=torch.float32):
         return torch.zeros(offset + torch.Size(shape).numel(), dtype=dtype)[offset:].view(shape)
 
@@ -140,11 +176,7 @@ def _launches(call, offset=0):
     )
     logits = zeros(rows, call.classes, dtype=call.dtype).requires_grad_()
     index = torch.arange(rows)
-    with (
-        mock.patch.object(_backends.BACKENDS["triton"], "why_unavailable", return_value=None),
-        mock.patch.object(Variant, "prepare"),
-        mock.patch.object(Variant, "launch", autospec=True) as launch,
-    ):
+    with mock.patch.object(_backends.BACKENDS["triton"], "why_unavailable", return_value=None):
         if call.target == "none":
             criterion.observe(logits, index)
         else:
@@ -152,7 +184,6 @@ def _launches(call, offset=0):
                 zeros(rows, dtype=torch.int64) if call.target == "labels" else zeros(*logits.shape)
             )
             criterion(logits, target, index).sum().backward()
-    return [(launched.args[0], launched.args[3:]) for launched in launch.call_args_list]
 
 
 def _fits(value, type_):
