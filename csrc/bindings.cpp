@@ -1,9 +1,10 @@
 // The Python module. softtarget_ext/_native.pyi lists what it holds.
+#include "cuda/bindings.h"
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "cpu/driver.h"
-#include "cuda/bindings.h"
 #include "from_python.h"
 #include "huge_pages.h"
 #include "usual_call.h"

@@ -88,7 +88,7 @@ SOFTTARGET_INLINE void scale_range(const Backward& call, int64_t begin, int coun
 }
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kBackwardThreads, 4) scale_rows(const Backward call, int part) {
+__global__ void __launch_bounds__(kBackwardThreads, 3) scale_rows(const Backward call, int part) {
   const int64_t begin = int64_t{blockIdx.x} * part;
   const int64_t remaining = int64_t{call.rows} * call.classes - begin;
   const int count = remaining < part ? remaining : part;

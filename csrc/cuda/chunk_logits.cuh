@@ -115,11 +115,11 @@ class StagedLogits {
                                         const Pack<GradientOf<T>, kWidth>& values) {
     if constexpr (kStagesGradient) {
       store_pack(own() + offset, values);
-      // Only to keep the compiler from reading every logit before it stores any, which would spill.
-      if (offset > 0 && offset % (kWarpClasses / 4) == 0) Warp::sync();
     } else if (offset < remaining) {
       store_pack(gradient + offset, values);
     }
+    // Only to keep the compiler from reading every logit before it stores any, which would spill.
+    if (offset > 0 && offset % (kWarpClasses / 4) == 0) Warp::sync();
   }
 
   SOFTTARGET_INLINE void finish_storing(GradientOf<T>* gradient, int remaining) {

@@ -46,8 +46,10 @@ SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average, Ar
     running.sums.add(held.exponentiate(running.max));
     const RowResult result = finish_in_group<Group>(row.visit.target, running.sums);
     max_average = held.write(result);
+    // Worked out again, since there was no register to keep it in.
+    const int end = Tiling::last_chunk_of_warp(opaque(row.call.batch.classes));
 #pragma unroll 1
-    for (int number = 1; number <= last; ++number) {
+    for (int number = 1; number <= end; ++number) {
       RowChunk chunk(row, first + number * Tiling::chunk_size());
       chunk.exponentiate(running.max);
       max_average = fmaxf(max_average, chunk.write(result));
@@ -93,9 +95,11 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     ArgMax argmax;
     const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average, argmax);
 
-    report_visit<Group, kHasOptions>(call, workspace, row, view.label, scale, visit, result,
+    // Planned again, so that the sweeps need no registers for what only the rest reads.
+    const Visit made = plan_visit(call.rule, opaque(visits));
+    report_visit<Group, kHasOptions>(call, workspace, row, view.label, scale, made, result,
                                      max_average);
-    if (result.is_finite) visits = visit.visits_after;
+    if (result.is_finite) visits = made.visits_after;
     if (checks_labels && result.is_finite) {
       const int32_t new_label = needs_argmax ? argmax.reduce<Group>() : view.label;
       if (Group::thread_rank() == 0) compare_labels(check, sample, last_label, new_label);

@@ -165,7 +165,7 @@ void launch_commit(const Commit& call, const Launch& launch) {
 template <typename Launch>
 void launch_backward(const Backward& call, const Launch& launch) {
   if (call.rows == 0) return;
-  // Equal parts of whole tiles, on a grid that a large GPU holds at once.
+  // Equal parts of whole tiles, on a bounded grid, since usually no block has work.
   const int64_t elements = int64_t{call.rows} * call.classes;
   const int64_t tiles = (elements - 1) / kBackwardTile + 1;
   const int64_t tiles_per_block = (tiles - 1) / kMaxBackwardBlocks + 1;

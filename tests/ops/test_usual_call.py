@@ -163,9 +163,7 @@ def test_forward_accepts_only_what_python_accepts_with_several_changes(draws, da
 def test_the_usual_call_runs_no_check_in_python_and_gives_the_same_bits(
     backend, monkeypatch, draws, dtype, autocast, options
 ):
-    criterion = filled_criterion(
-        draws=draws, backend=backend.name, device=backend.device, **options
-    )
+    criterion = filled_criterion(draws=draws, backend=backend.name, **options).to(backend.device)
     rows = random_rows([4, 2, 4, 0], dtype=dtype).to(backend.device)
     rows.target[3] = -100
     twin = copy.deepcopy(criterion)
