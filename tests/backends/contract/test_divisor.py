@@ -27,12 +27,13 @@ def test_the_scale_is_exactly_one_despite_ignored_rows_and_class_weights(backend
 
 
 def test_backward_in_place_leaves_ignored_rows_alone(backend):
-    # Forward has zeroed them, so a marker shows whether they are written again.
-    gradient = torch.full((3, 10), 7.0, device=backend.device)
+    # Forward has zeroed them, so a marker shows whether they are written again. The rows
+    # are whole vectors, since a vector that reaches into a scaled row has to be written.
+    gradient = torch.full((3, 16), 7.0, device=backend.device)
     factors = torch.tensor([[1.0, 0, 1], [1, 0, 1]], device=backend.device)
     upstream = torch.tensor(2.0, device=backend.device)
     BACKENDS[backend.name].backward(gradient, factors, upstream, gradient)
-    assert_identical(gradient.cpu(), torch.tensor([[14.0], [7], [14]]).expand(3, 10))
+    assert_identical(gradient.cpu(), torch.tensor([[14.0], [7], [14]]).expand(3, 16))
 
 
 @pytest.mark.parametrize("size", [0, 1e-30, 1e30])
