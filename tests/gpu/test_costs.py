@@ -13,13 +13,15 @@ pytestmark = pytest.mark.gpu
 MAX_LAUNCHES = {
     ("cuda", 256): (3, 4),
     ("cuda", 4096): (4, 6),
+    ("cuda", 16384): (5, 7),
     ("triton", 256): (4, 5),
     ("triton", 4096): (4, 5),
+    ("triton", 16384): (6, 6),
 }
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("rows", [256, 4096])
+@pytest.mark.parametrize("rows", [256, 4096, 16384])
 def test_forward_and_backward_take_few_launches(backend, draws, rows, dtype):
     criterion = make_criterion(backend.name, rows, draws=draws)
     ((logits, labels, index),) = make_batches(1, rows, rows, dtype=dtype)

@@ -63,20 +63,23 @@ def test_large_batches_match_the_torch_backend(backend, draws, rows, classes, dt
 
 # compute-sanitizer sees races in shared memory only. One in the table shows here.
 @pytest.mark.parametrize(
-    ("rows", "classes"),
+    ("rows", "classes", "dtype"),
     [
-        (256, 10),
-        (256, 4096),
-        (8192, 10),
-        (4096, 1000),
-        (1024, 8192),
-        (512, 21841),
-        (SPANNING_ROWS, 10),
+        (256, 10, torch.float32),
+        (256, 4096, torch.float32),
+        (8192, 10, torch.float32),
+        (4096, 1000, torch.float32),
+        (4096, 1001, torch.bfloat16),  # a warp reuses its shared memory at another alignment
+        (1024, 8192, torch.float32),
+        (512, 21841, torch.float32),
+        (SPANNING_ROWS, 10, torch.float32),
     ],
 )
-def test_batches_full_of_repeated_samples_always_give_the_same_bits(backend, draws, rows, classes):
+def test_batches_full_of_repeated_samples_always_give_the_same_bits(
+    backend, draws, rows, classes, dtype
+):
     samples = rows // 32
-    (batch,) = make_batches(1, rows, samples, classes)
+    (batch,) = make_batches(1, rows, samples, classes, dtype)
     # A sampled table counts one visit in a call, and that visit must draw.
     options = {"draws": draws, "burn_in": 1 if draws is None else 0}
     criterion = make_criterion(backend.name, samples, classes, **options)

@@ -23,6 +23,7 @@ CASES = [
     (5, 4100, torch.float32, 3, {}),
     (9, 1001, torch.bfloat16, 3, {}),
     (5, 21841, torch.float16, 0, {}),
+    (5, 21841, torch.float32, 0, {}),  # a second chunk in which some warps have nothing
     (5, 40000, torch.bfloat16, 0, {}),
     (1, 1, torch.float32, 0, {"draws": 1}),
     (600, 10, torch.float32, 0, {"draws": 5}),

@@ -40,6 +40,7 @@ def padded_rows(count):
         (SPAN_ROWS + 1, None, 5),  # and one to join the spans
         (FEW_ROWS, 2, 4),  # the pass, the reduction, commit and backward
         (FEW_ROWS + 1, 2, 6),  # and one to count, and a second to commit
+        (SPAN_ROWS + 1, 2, 7),  # and one to join the spans
     ],
 )
 def test_launches_of_a_step(backend, count, draws, launches):
