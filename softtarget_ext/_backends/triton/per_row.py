@@ -34,7 +34,7 @@ def exact_row_sum(values: tl.tensor, BOUND: tl.constexpr = None) -> tl.tensor:
     ``BOUND``, a power of 2 that limits their magnitude, saves finding the largest.
     """
     if BOUND is None:
-        largest = tl.maximum(row_max(tl.abs(values)), 2.0**-60)
+        largest = tl.maximum(row_max(tl.abs(values)), 2.0**-79)  # the unit stays normal
         bound = (largest.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
     else:
         bound = BOUND
