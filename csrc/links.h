@@ -1,6 +1,6 @@
 // Rows act as if taken one after another, though many workers take them at once. To that end each
-// row is linked to the previous and next row of its sample. The worker of a chain's first row takes
-// the whole chain, in order, so no two workers touch one row of the table.
+// row is linked to the next row of its sample. The worker of a chain's first row takes the whole
+// chain, in order, so no two workers touch one row of the table.
 #pragma once
 
 #include <cstdint>

@@ -36,7 +36,9 @@ def by_hand(logits: Tensor, labels: Tensor, index: Tensor, ema: Tensor) -> Tenso
 
 
 def fused_backends(device: str) -> list[str]:
-    return [name for name in available_backends(device) if name != "torch"]
+    """On a CPU, Triton runs only in its interpreter."""
+    fused = ("cpu",) if device == "cpu" else ("cuda", "triton")
+    return [name for name in available_backends(device) if name in fused]
 
 
 def has_liger(device: str) -> bool:
