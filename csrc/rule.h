@@ -64,8 +64,8 @@ SOFTTARGET_INLINE Visit plan_visit(const Rule& rule, int32_t visits) {
 struct Constants {
   // Label smoothing, as y = floor + label_scale * (the one-hot label or the given probability).
   float floor, label_scale;
-  // What the gradient is multiplied by as it is written. It guesses the mean's divisor, so that
-  // backward finds nothing left to do unless rows are ignored or weighted.
+  // What the gradient is multiplied by as it is written. For a mean it starts as 1 / rows, and a
+  // kernel that counts the true divisor uses that, so that backward finds nothing left to do.
   float scale;
 };
 

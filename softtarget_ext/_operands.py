@@ -73,7 +73,7 @@ class Outputs(NamedTuple):
     """What the forward pass saves, since the table may have changed by the time of backward.
 
     The true gradient of a row is ``upstream * scale * gradient``. Under ``mean`` the kernels
-    divide ``gradient`` by the row count as they write it, so that ``scale`` is usually exactly 1
+    divide ``gradient`` by the divisor as they write it, so that ``scale`` is usually exactly 1
     and backward has nothing left to do. Ignored rows have scale 0.
     """
 
