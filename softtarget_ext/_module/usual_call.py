@@ -7,7 +7,7 @@ the general path in ``calls.py``, which gives the same bits and holds every erro
 from torch import Tensor
 
 from .. import _compat
-from .._backends import BACKENDS, resolve_on_device
+from .._backends import BACKENDS, resolve_backend
 from .._ops.autograd import AttachGradient
 from .._ops.inputs import Index, row_shape, to_samples
 from .._ops.visits import lock_of
@@ -24,10 +24,9 @@ def eager_loss(module: TableModule, input: Tensor, target: Tensor, index: Index 
     if tracker.has_followed:
         tracker.note_call()
     samples = tracker.claim_eagerly(row_shape(input), True) if index is None else index
-    device = input.device
     if input.is_cuda and type(samples) is Tensor and samples.is_cpu:  # as a loader gives it
-        samples = to_samples(samples, device)
-    backend = resolve_on_device(options.backend, device)
+        samples = to_samples(samples, input.device)
+    backend = resolve_backend(options.backend, input)
     tensors = table.tensors if options.check_labels else table.without_labels()
     rates, weight = module._rates.tensor, module._buffers["weight"]
     with lock_of(tensors):
