@@ -66,11 +66,13 @@ class ScaleTile(Tile):
 
 def dense_tile(classes: int, is_interpreted: bool = False) -> Tile:
     block = max(_MIN_BLOCK, next_power_of_2(classes))
+    warps = max(1, block // 512)
     if block > MAX_DENSE_CLASSES_IN_REGISTERS:
-        block = 2048
+        # In an odd row each class is an access of its own, and sixteen of them a thread spill.
+        block, warps = 2048, 8 if classes % 2 else 4
     # The interpreter's time grows with the number of programs, and hardly with their size.
     rows = 16 if is_interpreted else max(1, 32 * pack_width(classes) // block)
-    return Tile(classes=classes, rows=rows, block=block, warps=max(1, block // 512))
+    return Tile(classes=classes, rows=rows, block=block, warps=warps)
 
 
 def scale_tile(classes: int, vector: int) -> ScaleTile:
