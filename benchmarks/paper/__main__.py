@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name in options.experiments
         for setting in EXPERIMENTS[name].values()
     )
-    saved = results.read(options.results)
+    saved = results.read(options.results, Setting)
     pending = [setting for setting in wanted if setting not in saved]
     print(f"{len(pending)} of {len(wanted)} runs to do; results go to {options.results}")
     loaded = {
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             results.append(options.results, run.setting, {**_machine(execution), **result})
             loss, accuracy = result["test"]["loss"], result["test"]["accuracy"]
             print(
-                f"{run.setting.changes()}: test loss {min(loss):.3f} at best, "
+                f"{results.changes(run.setting)}: test loss {min(loss):.3f} at best, "
                 f"{loss[-1]:.3f} at last; best accuracy {max(accuracy):.4f}",
                 flush=True,
             )

@@ -46,13 +46,15 @@ def to_inputs(images: Tensor) -> Tensor:
     return images.permute(0, 3, 1, 2) / 255
 
 
-def flip(labels: Tensor, share: float, generator: torch.Generator) -> Tensor:
+def flip(
+    labels: Tensor, share: float, generator: torch.Generator, classes: int = NUM_CLASSES
+) -> Tensor:
     """``labels`` with the given share moved to another class, drawn uniformly."""
     count = round(share * len(labels))
     shift = torch.zeros(len(labels), dtype=torch.int64)
     chosen = torch.randperm(len(labels), generator=generator)[:count]
-    shift[chosen] = torch.randint(1, NUM_CLASSES, (count,), generator=generator)
-    return (labels + shift.to(labels.device)) % NUM_CLASSES
+    shift[chosen] = torch.randint(1, classes, (count,), generator=generator)
+    return (labels + shift.to(labels.device)) % classes
 
 
 def _dataset(name: str, root: Path, split: str) -> Dataset[Any]:

@@ -9,16 +9,18 @@ _BINS = 15
 
 
 def measure(logits: Tensor, labels: Tensor) -> Tensor:
-    """The ``METRICS`` of these predictions, without waiting for the device.
-
-    The calibration error is the gap between confidence and accuracy, averaged over equal bins.
-    """
+    """The ``METRICS`` of these predictions, without waiting for the device."""
     confidence, predicted = logits.softmax(1).max(1)
     correct = (predicted == labels).float()
-    bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
-    gaps = logits.new_zeros(_BINS).index_add_(0, bins, confidence - correct)
     loss = F.cross_entropy(logits, labels)
-    return torch.stack([loss, correct.mean(), gaps.abs().sum() / len(labels)])
+    return torch.stack([loss, correct.mean(), calibration_error(confidence, correct)])
+
+
+def calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
+    """The gap between confidence and accuracy, averaged over equal bins."""
+    bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
+    gaps = confidence.new_zeros(_BINS).index_add_(0, bins, confidence - correct)
+    return gaps.abs().sum() / len(correct)
 
 
 def auroc(scores: Tensor, is_wrong: Tensor) -> float:

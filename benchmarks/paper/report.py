@@ -7,9 +7,9 @@ from pathlib import Path
 
 from . import plots, results
 from .experiments import EXPERIMENTS
+from .results import Result
 from .setting import Setting
 from .tables import Runs, tables
-from .training import Result
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--out", type=Path, default=results.DEFAULT_FOLDER, help="default: %(default)s")
     add("--algorithm-1", action="store_true", help="report the runs made with this option")
     options = parser.parse_args(arguments)
-    experiments = runs_by_experiment(results.read(options.results), options.algorithm_1)
+    experiments = runs_by_experiment(results.read(options.results, Setting), options.algorithm_1)
     if not experiments:
         parser.error(f"{options.results} holds no runs: train some with python -m benchmarks.paper")
     options.out.mkdir(parents=True, exist_ok=True)

@@ -1,25 +1,34 @@
 """Results on disk: a JSON Lines file for each data set, with a line for each run."""
 
 import json
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
+from typing import Any, TypeVar
 
-from .setting import Setting
-from .training import Result
+Result = dict[str, Any]
+AnySetting = TypeVar("AnySetting")  # a frozen dataclass with a field ``dataset``
 
 DEFAULT_FOLDER = Path("out/paper")
 
 
-def read(folder: Path) -> dict[Setting, Result]:
-    """Every run saved in ``folder``."""
+def read(folder: Path, kind: Callable[..., AnySetting]) -> dict[AnySetting, Result]:
+    """Every run saved in ``folder``, by its setting."""
     files = sorted(folder.glob("*.jsonl"))
     results = [json.loads(line) for file in files for line in file.read_text().splitlines()]
-    return {Setting(**result.pop("setting")): result for result in results}
+    return {kind(**result.pop("setting")): result for result in results}
 
 
-def append(folder: Path, setting: Setting, result: Result) -> None:
+def append(folder: Path, setting: Any, result: Result) -> None:
     """Save one run, with its figures cut to four decimals."""
     rounded = json.loads(json.dumps(result), parse_float=lambda text: round(float(text), 4))
-    line = json.dumps({"setting": setting.changes(), **rounded}, separators=(",", ":"))
+    line = json.dumps({"setting": changes(setting), **rounded}, separators=(",", ":"))
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"{setting.dataset}.jsonl").open("a") as file:
         print(line, file=file)
+
+
+def changes(setting: Any) -> dict[str, Any]:
+    """The fields of a setting that differ from the defaults."""
+    values = ((field, getattr(setting, field.name)) for field in fields(setting))
+    return {field.name: value for field, value in values if value != field.default}

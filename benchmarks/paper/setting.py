@@ -1,7 +1,7 @@
 """What one training run is."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 Method = Literal["plain", "single-pass", "algorithm-1", "selc", "self-adaptive", "ps-kd"]
 
@@ -30,8 +30,3 @@ class Setting:
     def as_algorithm_1(self) -> "Setting":
         """The same, with the single-pass update replaced by the paper's."""
         return replace(self, method="algorithm-1") if self.method == "single-pass" else self
-
-    def changes(self) -> dict[str, Any]:
-        """The fields that differ from the defaults."""
-        defaults = asdict(Setting())
-        return {name: value for name, value in asdict(self).items() if value != defaults[name]}

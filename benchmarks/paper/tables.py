@@ -1,15 +1,16 @@
 """Markdown tables from saved runs."""
 
-from collections.abc import Callable
-from statistics import mean, stdev
+from collections.abc import Callable, Iterator
+from statistics import mean
 
 import torch
 from torch import Tensor
 
+from . import markdown
 from .data import CIFAR10_CLASSES
 from .experiments import EXPERIMENTS
 from .published import PUBLISHED
-from .training import Result
+from .results import Result
 
 Runs = dict[str, Result]
 Columns = dict[str, Callable[[Result], float | str]]
@@ -36,19 +37,14 @@ def _table(runs: Runs, columns: Columns) -> str:
     for name, run in runs.items():
         groups.setdefault(name.partition(", seed")[0], []).append(run)
     columns = {**columns, **_PROVENANCE}
-    rows = [["", *columns], ["---"] * (len(columns) + 1)]
-    for name, group in groups.items():
-        cells = (_cell(title, list(map(column, group))) for title, column in columns.items())
-        rows.append([name, *cells])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = {name: _cells(group, columns) for name, group in groups.items()}
+    return markdown.table(columns, rows)
 
 
-def _cell(title: str, values: list[float | str]) -> str:
-    if isinstance(values[0], str):
-        return ", ".join(dict.fromkeys(values))
-    style = ".2%" if "accuracy" in title.lower() else ".3f"
-    spread = f" ± {stdev(values):{style}}" if len(values) > 1 else ""
-    return f"{mean(values):{style}}{spread}"
+def _cells(group: list[Result], columns: Columns) -> Iterator[str]:
+    for title, column in columns.items():
+        style = ".2%" if "accuracy" in title.lower() else ".3f"
+        yield markdown.cell([column(run) for run in group], style)
 
 
 def _last(metric: str, split: str = "test", epochs: int = 1) -> Callable[[Result], float]:

@@ -12,10 +12,9 @@ from softtarget_ext.diagnostics import colabel_covariance, find_label_issues
 from .data import Data, Split, flip, to_inputs
 from .metrics import METRICS, auroc, measure
 from .models import NUM_CLASSES, build_model
+from .results import Result
 from .setting import Setting
 from .streams import GraphedStep
-
-Result = dict[str, Any]
 
 _PREDICTION_BATCH = 1000
 _PS_KD_FINAL_GAMMA = 0.8

@@ -220,7 +220,7 @@ def test_the_command_saves_each_run_and_resumes(tmp_path, capsys):
     main(["controls", "table1-3x256", *options])
     assert "4 of 11 runs to do" in capsys.readouterr().out
     wanted = [*EXPERIMENTS["controls"].values(), *EXPERIMENTS["table1-3x256"].values()]
-    saved = results.read(tmp_path / "new")
+    saved = results.read(tmp_path / "new", Setting)
     assert saved.keys() == {replace(setting, epochs=1, batch_size=20) for setting in wanted}
     assert all(len(result["test"]["loss"]) == 1 for result in saved.values())
 
@@ -230,7 +230,7 @@ def test_colour_images_go_from_a_folder_to_a_report(experiment, tmp_path):
     write_image_folders(tmp_path, 32)
     options = ["--max-epochs", "3", "--batch-size", "10", "--device", "cpu", "--algorithm-1"]
     main([experiment, "--data", str(tmp_path), "--results", str(tmp_path), *options])
-    saved = results.read(tmp_path)
+    saved = results.read(tmp_path, Setting)
     assert {setting.method for setting in saved} == {"plain", "algorithm-1"}
     report.main(["--results", str(tmp_path), "--out", str(tmp_path), "--algorithm-1"])
     soft = next(result for setting, result in saved.items() if setting.method != "plain")
@@ -254,7 +254,9 @@ def test_early_stopping_follows_the_validation_loss_and_not_the_test_loss():
 
 def test_the_manual_has_the_tables_of_the_committed_results():
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    experiments = report.runs_by_experiment(results.read(ROOT / "benchmarks/paper/results"))
+    experiments = report.runs_by_experiment(
+        results.read(ROOT / "benchmarks/paper/results", Setting)
+    )
     assert experiments
     for name, runs in experiments.items():
         for table in tables.tables(name, runs):

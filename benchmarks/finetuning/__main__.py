@@ -1,0 +1,54 @@
+"""Fine-tune the settings of the named studies on a CPU. Runs that are already saved are skipped."""
+
+import argparse
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..paper import results
+from .search import losses_by_rate, next_run
+from .setting import Setting
+from .studies import DEFAULT_FOLDER, STUDIES, TASKS
+from .task import Task
+from .training import run
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parse(arguments)
+
+    @functools.cache
+    def load_task(dataset: str) -> Task:
+        build, model = TASKS[dataset]
+        return build(options.data, options.model or model)
+
+    studies = [STUDIES[name] for name in options.studies]
+    while setting := next_run(studies, saved := results.read(options.results, Setting)):
+        loss_to_beat = min(losses_by_rate(setting, saved).values(), default=math.inf)
+        result = run(load_task(setting.dataset), setting, loss_to_beat)
+        results.append(options.results, setting, {"torch": torch.__version__, **result})
+        losses = " ".join(f"{loss:.3f}" for loss in result["validation_loss"])
+        print(f"{results.changes(setting)}: validation loss {losses}", flush=True)
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.finetuning", description=__doc__)
+    add = parser.add_argument
+    add("studies", nargs="+", choices=STUDIES, metavar="STUDY", help="%(choices)s")
+    add(
+        "--data",
+        type=Path,
+        default="data",
+        help="a folder with wikitext-2/valid.txt and test.txt, and banking77/train.csv and "
+        "test.csv (default: %(default)s)",
+    )
+    add("--results", type=Path, default=DEFAULT_FOLDER, help="default: %(default)s")
+    add("--model", help="a name or a folder to load in place of the study's GPT-2 or BERT model")
+    return parser.parse_args(arguments)
+
+
+if __name__ == "__main__":
+    torch.set_flush_denormal(True)  # a large vocabulary's softmax is full of slow subnormal numbers
+    main()

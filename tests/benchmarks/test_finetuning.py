@@ -1,0 +1,187 @@
+"""The fine-tuning studies, on tiny random models and made-up text."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.integrations.tiny import (  # which skips, where Transformers is absent
+    SoftTargetTrainer,
+    draw_tokens,
+    hf,
+    new_arguments,
+    new_model,
+    new_tokenizer,
+)
+from tests.support.docs import ROOT
+
+# isort: split
+from benchmarks.finetuning import banking77, report, scoring, search, training, wikitext
+from benchmarks.finetuning.__main__ import main
+from benchmarks.finetuning.setting import Setting
+from benchmarks.finetuning.studies import STUDIES
+from benchmarks.finetuning.tables import tables
+from benchmarks.paper import results
+
+TEXT = Setting("wikitext", samples=4, epochs=3, batch_size=4, learning_rate=0.01, dropout=0.0)
+QUESTIONS = Setting("banking77", samples=40, epochs=3, batch_size=16, learning_rate=0.01)
+COMMITTED = ROOT / "benchmarks/finetuning/results"
+
+
+def sentences(seed, lengths):
+    return [" ".join(f"w{n}" for n in tokens) for tokens in draw_tokens(seed, lengths=lengths)]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """Both data sets and both models. A question's class is its first word."""
+    root = tmp_path_factory.mktemp("finetuning")
+    for name, model in (("gpt2", "gpt2"), ("bert", "bert-classes")):
+        new_model(model, num_hidden_layers=3).save_pretrained(root / name)
+        new_tokenizer().save_pretrained(root / name)
+    for folder in ("wikitext-2", "banking77"):
+        (root / folder).mkdir()
+    for seed, split in enumerate(("valid", "test")):
+        (root / "wikitext-2" / f"{split}.txt").write_text(*sentences(seed, [800]))
+    for seed, (split, count) in enumerate((("train", 810), ("test", 60))):
+        texts = sentences(seed, [2 + n % 5 for n in range(count)])
+        rows = ["text,category", *(f"{text},{text.split()[0]}" for text in texts)]
+        (root / "banking77" / f"{split}.csv").write_text("\n".join(rows))
+    return root
+
+
+@pytest.fixture(scope="module")
+def text_task(root):
+    return wikitext.WikiText(root, root / "gpt2")
+
+
+@pytest.fixture(scope="module")
+def question_task(root):
+    return banking77.Banking77(root, root / "bert")
+
+
+def sequences_of(examples, root):
+    """The whole sequences of ``valid.txt`` that have these labels, and their places in it."""
+    tokens = new_tokenizer()((root / "wikitext-2/valid.txt").read_text())["input_ids"]
+    sequences = torch.tensor(tokens).unfold(0, wikitext.LENGTH + 1, wikitext.LENGTH + 1)
+    places = [sequences[:, 1:].tolist().index(labels) for labels in examples.labels.tolist()]
+    return sequences[places], places
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"gamma": 0.5}, {"gamma": 0.5, "refresh": True}, {"label_smoothing": 0.1}]
+)
+def test_a_run_ends_where_the_trainer_does_on_the_whole_model(changes, text_task, root, tmp_path):
+    setting = replace(TEXT, **changes)
+    train, validation = (text_task.splits(setting)[name] for name in ("train", "validation"))
+    model = hf.GPT2LMHeadModel.from_pretrained(root / "gpt2").requires_grad_(False)
+    for module in (*model.transformer.h[1:], model.transformer.ln_f):
+        module.requires_grad_()
+    options = {"optim": "adamw_torch", "learning_rate": 0.01, "max_grad_norm": 1}
+    trainer = SoftTargetTrainer(
+        model,
+        new_arguments(tmp_path, num_train_epochs=3, **options),
+        train_dataset=[{"input_ids": s, "labels": s} for s in sequences_of(train, root)[0]],
+        softtarget={"gamma": setting.gamma, "label_smoothing": setting.label_smoothing},
+    )
+    if setting.refresh:
+        trainer.refresh()
+    trainer.train()
+    tokens, _ = sequences_of(validation, root)
+    expected = model.eval()(tokens, labels=tokens).loss.item()
+    losses = training.run(text_task, setting)["validation_loss"]
+    assert losses[-1] == pytest.approx(expected, abs=1e-4)
+
+
+def test_seeds_train_on_different_text_and_never_on_the_validation_text(text_task, root):
+    splits = [text_task.splits(replace(TEXT, seed=seed)) for seed in (0, 1)]
+    first, second = (set(sequences_of(split["train"], root)[1]) for split in splits)
+    assert first != second
+    assert max(first | second) < min(sequences_of(splits[0]["validation"], root)[1])
+
+
+def test_the_classifiers_top_gives_berts_first_position(question_task, root):
+    texts = [question["text"] for question in banking77.read_questions(root, "test")]
+    inputs = new_tokenizer()(texts, padding=True, return_tensors="pt")
+    expected = hf.BertModel.from_pretrained(root / "bert")(**inputs).last_hidden_state[:, 0]
+    actual = question_task.top().eval()(question_task.splits(QUESTIONS)["test"])
+    torch.testing.assert_close(actual, expected)
+
+
+def test_only_training_labels_are_flipped(question_task):
+    clean, noisy = (question_task.splits(replace(QUESTIONS, flipped=share)) for share in (0, 0.2))
+    flips = {name: (clean[name].labels != noisy[name].labels).sum() for name in clean}
+    assert flips == {"train": 8, "validation": 0, "test": 0}
+
+
+@pytest.mark.parametrize("sharpness", [0.3, 1, 4])
+def test_the_fitted_temperature_has_the_least_loss(sharpness):
+    logits = 2 * torch.randn(500, 7)
+    labels = logits.softmax(1).multinomial(1)[:, 0]
+    predictions = scoring.Predictions((sharpness * logits).split(64), labels.split(64))
+    temperature = scoring.fit_temperature(predictions)
+    least = min(F.cross_entropy(scale * logits, labels) for scale in torch.linspace(0.5, 2, 301))
+    scaled_loss = scoring.score(predictions, temperature)["scaled_loss"]
+    assert scaled_loss == pytest.approx(least.item(), abs=1e-4)
+
+
+def test_the_best_figures_are_those_of_the_epoch_with_the_least_validation_loss(question_task):
+    class ScoredOnValidation:
+        top = question_task.top
+
+        def splits(self, setting):
+            splits = question_task.splits(setting)
+            return {**splits, "test": splits["validation"]}
+
+    setting = replace(QUESTIONS, flipped=1.0, epochs=8)
+    result = training.run(ScoredOnValidation(), setting)
+    losses = result["validation_loss"]
+    assert result["best"]["test"]["loss"] == min(losses) < losses[-1]
+    assert result["last"]["test"]["loss"] == losses[-1]
+    assert "best" not in training.run(ScoredOnValidation(), setting, loss_to_beat=min(losses))
+
+
+@pytest.mark.parametrize(("best", "tried"), [(1, [1, 2, 0.5]), (0.25, [1, 2, 0.5, 0.25, 0.125])])
+def test_the_search_brackets_the_best_rate_and_then_repeats_it(best, tried):
+    start = replace(TEXT, learning_rate=1)
+    study = search.Study({"Method": start}, {"Variant": replace(start, draws=4)}, "Method")
+    saved = {}
+    while setting := search.next_run([study], saved):
+        saved[setting] = {"validation_loss": [9, abs(math.log(setting.learning_rate / best))]}
+    runs = [(setting.learning_rate, setting.seed, setting.draws) for setting in saved]
+    repeats = [(best, seed, draws) for seed in range(3) for draws in (None, 4)]
+    assert runs == [(rate, 0, None) for rate in tried] + repeats[1:]
+
+
+@pytest.mark.parametrize(("start", "model"), [(TEXT, "gpt2"), (QUESTIONS, "bert")])
+def test_the_commands_train_resume_and_report(start, model, root, tmp_path, monkeypatch, capsys):
+    start = replace(start, epochs=2, gamma=0.5)
+    variants = {"Sampled": replace(start, draws=4)}
+    study = search.Study({"Dense": start}, variants, "Dense", replace(start, epochs=0))
+    monkeypatch.setitem(STUDIES, "tiny", study)
+    options = ["--data", str(root), "--model", str(root / model), "--results", str(tmp_path)]
+    main(["tiny", *options])
+    assert len(capsys.readouterr().out.splitlines()) == len(results.read(tmp_path, Setting)) >= 9
+    main(["tiny", *options])
+    assert not capsys.readouterr().out
+    report.main(["--results", str(tmp_path)])
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| Sampled")]
+    table_size = "6 kB" if start.dataset == "wikitext" else "1 kB"  # 24 bytes for 256 or 40 rows
+    assert len(rows) == 2
+    assert rows[1].endswith(f"| {table_size} | 3 |")
+
+
+def test_the_report_refuses_an_empty_folder(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        report.main(["--results", str(tmp_path)])
+    assert "holds no runs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_the_manual_has_the_tables_of_the_committed_results(name):
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    made = tables(STUDIES[name], results.read(COMMITTED, Setting))
+    assert made["best"] in page
+    assert made["last"] in page
