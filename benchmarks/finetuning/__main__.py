@@ -24,11 +24,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         build, model = TASKS[dataset]
         return build(options.data, options.model or model)
 
+    precision = "bfloat16 autocast" if options.bfloat16 else "float32"
+    machine = {"torch": torch.__version__, "precision": precision}
     studies = [STUDIES[name] for name in options.studies]
     while setting := next_run(studies, saved := results.read(options.results, Setting)):
         loss_to_beat = min(losses_by_rate(setting, saved).values(), default=math.inf)
-        result = run(load_task(setting.dataset), setting, loss_to_beat)
-        results.append(options.results, setting, {"torch": torch.__version__, **result})
+        result = run(load_task(setting.dataset), setting, loss_to_beat, options.bfloat16)
+        results.append(options.results, setting, {**machine, **result})
         losses = " ".join(f"{loss:.3f}" for loss in result["validation_loss"])
         print(f"{results.changes(setting)}: validation loss {losses}", flush=True)
 
@@ -46,6 +48,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--results", type=Path, default=DEFAULT_FOLDER, help="default: %(default)s")
     add("--model", help="a name or a folder to load in place of the study's GPT-2 or BERT model")
+    add("--bfloat16", action="store_true", help="run the trained layers under autocast")
     return parser.parse_args(arguments)
 
 

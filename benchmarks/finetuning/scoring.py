@@ -18,11 +18,19 @@ class Predictions(NamedTuple):
     logits: list[Tensor]  # in parts that fit the processor's cache
     labels: list[Tensor]
 
+    def parts(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip((logits.float() for logits in self.logits), self.labels, strict=True)
+
 
 def batches(examples: Examples) -> Iterator[Tensor]:
     """The examples' numbers, grouped by length so that little is padded."""
     size = _POSITIONS_PER_BATCH // int(examples.lengths.median())
     yield from examples.lengths.argsort(stable=True).split(size)
+
+
+def logits_of(model: Top, batch: Examples) -> Tensor:
+    with model.autocast():
+        return model.head(model(batch)).flatten(0, -2)
 
 
 @torch.no_grad()
@@ -31,7 +39,7 @@ def predict(model: Top, examples: Examples) -> Predictions:
     predictions = Predictions([], [])
     rows = max(1, _LOGITS_IN_CACHE // model.head.out_features)
     for batch in map(examples.select, batches(examples)):
-        predictions.logits.extend(model.head(model(batch)).flatten(0, -2).split(rows))
+        predictions.logits.extend(logits_of(model, batch).split(rows))
         predictions.labels.extend(batch.labels.flatten().split(rows))
     return predictions
 
@@ -39,14 +47,14 @@ def predict(model: Top, examples: Examples) -> Predictions:
 def mean_loss(predictions: Predictions, temperature: float = 1.0) -> float:
     losses = [
         F.cross_entropy(logits / temperature, labels, reduction="none")
-        for logits, labels in zip(*predictions, strict=True)
+        for logits, labels in predictions.parts()
     ]
     return torch.cat(losses).mean().item()
 
 
 def score(predictions: Predictions, temperature: float) -> dict[str, float]:
-    confidence = torch.cat([logits.softmax(1).amax(1) for logits in predictions.logits])
-    predicted = torch.cat([torch.from_numpy(x.numpy().argmax(1)) for x in predictions.logits])
+    confidence = torch.cat([logits.softmax(1).amax(1) for logits, _ in predictions.parts()])
+    predicted = torch.cat([torch.from_numpy(x.numpy().argmax(1)) for x, _ in predictions.parts()])
     correct = (predicted == torch.cat(predictions.labels)).float()
     return {
         "loss": mean_loss(predictions),
@@ -61,7 +69,7 @@ def fit_temperature(predictions: Predictions) -> float:
     inverse = 1.0
     for _ in range(20):
         slope = curvature = 0.0
-        for logits, labels in zip(*predictions, strict=True):
+        for logits, labels in predictions.parts():
             margins = logits - logits.gather(1, labels[:, None])
             weighted = (inverse * margins).softmax(1).mul_(margins)
             means = weighted.sum(1)

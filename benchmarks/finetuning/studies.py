@@ -19,35 +19,41 @@ TASKS: dict[str, tuple[Callable[[Path, str], Task], str]] = {
 
 
 def _language_model() -> Study:
-    plain = Setting("wikitext", samples=32, epochs=4, batch_size=4, learning_rate=1e-3)
+    plain = Setting("wikitext", samples=128, epochs=4, batch_size=4, learning_rate=5e-4)
     soft = replace(plain, gamma=0.5, draws=16)
-    refreshed = replace(soft, refresh=True)
     methods = {
         "Cross-entropy": plain,
+        # A run that is stopped early never reaches its schedule's low rates. This one does.
+        "Cross-entropy, 2 epochs": replace(plain, epochs=2),
         "Label smoothing 0.05": replace(plain, label_smoothing=0.05),
-        "Dropout 0.3": replace(plain, dropout=0.3),
-        "SoftTarget, 16 draws": soft,
-        "SoftTarget, 16 draws, refresh": refreshed,
+        "Dropout 0.2": replace(plain, dropout=0.2),
+        "SoftTarget": soft,
+        "SoftTarget, refresh": replace(soft, refresh=True),
     }
-    variants = {"SoftTarget, dense, refresh": replace(refreshed, draws=None)}
-    return Study(methods, variants, "SoftTarget, 16 draws, refresh", replace(plain, epochs=0))
+    variants = {
+        "SoftTarget, γ 0.3": replace(soft, gamma=0.3),
+        "SoftTarget, γ 0.7": replace(soft, gamma=0.7),
+        "SoftTarget, 4 draws": replace(soft, draws=4),
+        "SoftTarget, dense": replace(soft, draws=None),
+    }
+    return Study(methods, variants, "SoftTarget", replace(plain, epochs=0))
 
 
 def _classifier(flipped: float) -> Study:
     plain = Setting(
-        "banking77", 1024, epochs=12, batch_size=32, learning_rate=1e-3, flipped=flipped
+        "banking77", 3072, epochs=10, batch_size=32, learning_rate=1e-3, flipped=flipped
     )
     soft = replace(plain, gamma=0.5)
     methods = {
         "Cross-entropy": plain,
         "Label smoothing 0.1": replace(plain, label_smoothing=0.1),
-        "SoftTarget, dense": soft,
+        "SoftTarget": soft,
     }
-    variants = {f"SoftTarget, {draws} draws": replace(soft, draws=draws) for draws in (64, 16, 4)}
-    variants["SoftTarget, dense, burn-in 2"] = replace(soft, burn_in=2)
     if flipped:
-        variants["SoftTarget, dense, burn-in 2, γ 0.9"] = replace(soft, burn_in=2, gamma=0.9)
-    return Study(methods, variants, "SoftTarget, dense")
+        methods["SoftTarget, burn-in 2, γ 0.9"] = replace(soft, burn_in=2, gamma=0.9)
+    variants = {f"SoftTarget, {draws} draws": replace(soft, draws=draws) for draws in (64, 16, 4)}
+    variants["SoftTarget, burn-in 2"] = replace(soft, burn_in=2)
+    return Study(methods, variants, "SoftTarget")
 
 
 STUDIES = {

@@ -5,6 +5,7 @@ A model's lower layers are frozen, so a task computes their output once. Only th
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from .setting import Setting
@@ -24,6 +25,15 @@ class Top(nn.Module):
     """The trained part of a model. A call on ``Examples`` returns the input of ``head``."""
 
     head: nn.Linear
+    bfloat16 = False
+
+    def use_bfloat16(self) -> None:
+        self.bfloat16 = True
+        if not self.head.weight.requires_grad:  # autocast would convert it again at every step
+            self.head.bfloat16()
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16)
 
 
 class Task(Protocol):

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from softtarget_ext import SoftTargetLoss
 
 from ..paper.results import Result
-from .scoring import Predictions, batches, fit_temperature, mean_loss, predict, score
+from .scoring import Predictions, batches, fit_temperature, logits_of, mean_loss, predict, score
 from .setting import Setting
 from .task import Examples, Task, Top
 
 
-def run(task: Task, setting: Setting, loss_to_beat: float = math.inf) -> Result:
+def run(
+    task: Task, setting: Setting, loss_to_beat: float = math.inf, bfloat16: bool = False
+) -> Result:
     """Each epoch's validation loss, and held-out figures at the best epoch and at the last.
 
     A run that does not beat ``loss_to_beat`` has lost the search, and never sees the test split.
@@ -26,6 +28,8 @@ def run(task: Task, setting: Setting, loss_to_beat: float = math.inf) -> Result:
     train, validation = splits.pop("train"), splits.pop("validation")
     torch.manual_seed(setting.seed)
     model = task.top()
+    if bfloat16:
+        model.use_bfloat16()
     if not setting.epochs:
         predictions = predict(model, validation)
         figures = _figures(model, predictions, splits)
@@ -79,7 +83,9 @@ class _Trainer:
         self._model.train()
         order = torch.randperm(len(self._rows), generator=self._generator)
         for index in order.split(self._setting.batch_size):
-            self._loss(index).backward()
+            with self._model.autocast():
+                loss = self._loss(index)
+            loss.backward()
             nn.utils.clip_grad_norm_(self._weights, 1.0)
             self._optimizer.step()
             self._schedule.step()
@@ -114,6 +120,6 @@ class _Trainer:
         if setting.refresh:
             model.eval()
             for index in batches(self._train):
-                logits = model.head(model(self._train.select(index)))
-                criterion.observe(logits.flatten(0, -2), self._rows[index].flatten())
+                logits = logits_of(model, self._train.select(index))
+                criterion.observe(logits, self._rows[index].flatten())
         return criterion

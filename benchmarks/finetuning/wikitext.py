@@ -13,7 +13,7 @@ from .task import Examples, Top
 
 LENGTH = 64
 _TRAINED_BLOCKS = 2
-_SEQUENCES = {"validation": 32, "test": 64, "other": 16}
+_SEQUENCES = {"validation": 48, "test": 128, "other": 16}
 
 
 class WikiText:
@@ -62,7 +62,10 @@ class _TopBlocks(Top):
         # With no mask, "sdpa" attention is causal.
         self.blocks = copy.deepcopy(nn.Sequential(*body.h[-_TRAINED_BLOCKS:], body.ln_f))
         self.blocks.requires_grad_()
-        self.head = model.lm_head  # tied to the embeddings, so frozen with them
+        # The head is tied to the embeddings, so frozen with them. GPT-2's logits lie far below 0,
+        # where bfloat16 is coarse. Centring them leaves the softmax as it is.
+        self.head = copy.deepcopy(model.lm_head)
+        self.head.weight -= self.head.weight.mean(0)
 
     def forward(self, examples: Examples) -> Tensor:
         return self.blocks(examples.hidden)
