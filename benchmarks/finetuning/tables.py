@@ -26,8 +26,12 @@ def tables(study: Study, saved: Saved) -> dict[str, str]:
         return {}
     is_text = study.methods[study.varied].dataset == "wikitext"
     columns = _language_columns if is_text else _classifier_columns
+    choice = {
+        "Validation loss": Column(lambda run: min(run["validation_loss"]), ".3f"),
+        "Epoch": Column(_best_epoch),
+    }
     return {
-        "best": _table(groups, {**columns("best"), "Epoch": Column(_best_epoch)}),
+        "best": _table(groups, {**columns("best"), **choice}),
         "last": _table(groups, {**columns("last"), "Table": Column(_table_size)}),
         "search": _search_table(study, saved),
     }

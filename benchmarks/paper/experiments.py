@@ -72,28 +72,19 @@ NOISE = {
     "PS-KD": Setting(method="ps-kd"),
     "SoftTarget, γ 0.9": replace(SOFT, gamma=0.9),
 }
-SEARCH = {
+VALIDATED = {
     "Cross-entropy": PLAIN,
     "SoftTarget": SOFT,
-    "Label smoothing 0.1": Setting(label_smoothing=0.1),
-    "SoftTarget, label smoothing 0.01": replace(SOFT, label_smoothing=0.01),
-    "Label smoothing 0.01": Setting(label_smoothing=0.01),
-    "SoftTarget, label smoothing 0.03": replace(SOFT, label_smoothing=0.03),
     "SoftTarget, γ 0.8": replace(SOFT, gamma=0.8),
-    "SoftTarget, γ 0.8, dropout 0.2": replace(SOFT, gamma=0.8, dropout=0.2),
-    "SoftTarget, dropout 0.2": replace(SOFT, dropout=0.2),
-    "SoftTarget, label smoothing 0.01, dropout 0.2": replace(
-        SOFT, label_smoothing=0.01, dropout=0.2
+    **_seeds(
+        {
+            "Label smoothing 0.1": Setting(label_smoothing=0.1),
+            "Label smoothing 0.01": Setting(label_smoothing=0.01),
+            "SoftTarget, label smoothing 0.01": replace(SOFT, label_smoothing=0.01),
+            "SoftTarget, dropout 0.2": replace(SOFT, dropout=0.2),
+        }
     ),
 }
-# The accuracy to match, then the four settings that one seed's validation figures cannot rank.
-FINALISTS = (
-    "Label smoothing 0.1",
-    "Label smoothing 0.01",
-    "SoftTarget, label smoothing 0.01",
-    "SoftTarget, dropout 0.2",
-    "SoftTarget, label smoothing 0.01, dropout 0.2",
-)
 HEAVY_DROPOUT = {
     "Single pass": SOFT,
     "Single pass, burn-in 40": replace(SOFT, burn_in=40),
@@ -115,8 +106,7 @@ EXPERIMENTS: dict[str, Experiment] = {
     },
     "updates": _seeds(UPDATES),
     "controls": CONTROLS,
-    "search": _all(SEARCH, held_out=1 / 6),
-    "finalists": _seeds(_all({name: SEARCH[name] for name in FINALISTS}, held_out=1 / 6)),
+    "validated": _all(VALIDATED, held_out=1 / 6),
     "heavy-dropout": _all(HEAVY_DROPOUT, depth=7, dropout=0.5),
     "noise": _all(NOISE, flipped=0.4, epochs=40),
 }

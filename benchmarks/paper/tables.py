@@ -20,9 +20,9 @@ _FINAL_EPOCHS = 10  # one epoch's accuracy is too noisy to choose by
 
 def tables(experiment: str, runs: Runs) -> list[str]:
     """The tables of one experiment, with a row for each of its runs that was saved."""
-    if experiment == "search":
-        return [_table(runs, _SEARCH), _table(runs, _EARLY_STOPPING)]
-    special = {"finalists": _SEARCH, "noise": _NOISE, "colabels": _COLABELS}
+    if experiment == "validated":
+        return [_table(runs, _FINAL), _table(runs, _EARLY_STOPPING)]
+    special = {"noise": _NOISE, "colabels": _COLABELS}
     columns = special.get(experiment, _STANDARD)
     if experiment in PUBLISHED:
         published = dict(zip(EXPERIMENTS[experiment], PUBLISHED[experiment], strict=True))
@@ -89,7 +89,7 @@ _NOISE: Columns = {
     **_STANDARD,
     "AUROC": lambda run: run.get("auroc", ""),
 }
-_SEARCH: Columns = {
+_FINAL: Columns = {
     f"{split.capitalize()} {metric}": _last(metric, split, _FINAL_EPOCHS)
     for split in ("validation", "test")
     for metric in ("loss", "accuracy")

@@ -95,6 +95,15 @@ def test_a_run_ends_where_the_trainer_does_on_the_whole_model(changes, text_task
     assert losses[-1] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("changes", [{}, {"gamma": 0.5, "draws": 4, "refresh": True}])
+def test_bfloat16_changes_a_run_only_by_rounding(changes, text_task):
+    rounded, exact = (
+        training.run(text_task, replace(TEXT, **changes), bfloat16=bfloat16)["last"]["test"]["loss"]
+        for bfloat16 in (True, False)
+    )
+    assert 0 < abs(rounded - exact) < 0.01
+
+
 def test_seeds_train_on_different_text_and_never_on_the_validation_text(text_task, root):
     splits = [text_task.splits(replace(TEXT, seed=seed)) for seed in (0, 1)]
     first, second = (set(sequences_of(split["train"], root)[1]) for split in splits)

@@ -248,7 +248,7 @@ def test_the_report_takes_the_longest_run_and_gives_it_one_name():
 def test_early_stopping_follows_the_validation_loss_and_not_the_test_loss():
     test = {"loss": [0.1, 0.3, 0.5], "accuracy": [0.9, 0.8, 0.7], "calibration_error": [0, 0.2, 0]}
     run = {"test": test, "validation": {**test, "loss": [0.4, 0.2, 0.3]}, "device": "CPU"}
-    _, stopped = tables.tables("search", {"Plain": run})
+    _, stopped = tables.tables("validated", {"Plain": run})
     assert stopped.endswith("| Plain | 2 | 0.300 | 80.00% | 0.200 | 3 | CPU |")
 
 
