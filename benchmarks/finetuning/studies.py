@@ -23,7 +23,8 @@ def _language_model() -> Study:
     soft = replace(plain, gamma=0.5, draws=16)
     methods = {
         "Cross-entropy": plain,
-        # A run that is stopped early never reaches its schedule's low rates. This one does.
+        # A run that is stopped early never reaches its schedule's low rates. These do.
+        "Cross-entropy, 1 epoch": replace(plain, epochs=1),
         "Cross-entropy, 2 epochs": replace(plain, epochs=2),
         "Label smoothing 0.05": replace(plain, label_smoothing=0.05),
         "Dropout 0.2": replace(plain, dropout=0.2),
@@ -31,7 +32,6 @@ def _language_model() -> Study:
         "SoftTarget, refresh": replace(soft, refresh=True),
     }
     variants = {
-        "SoftTarget, γ 0.3": replace(soft, gamma=0.3),
         "SoftTarget, γ 0.7": replace(soft, gamma=0.7),
         "SoftTarget, 4 draws": replace(soft, draws=4),
         "SoftTarget, dense": replace(soft, draws=None),
