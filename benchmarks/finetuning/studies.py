@@ -41,7 +41,7 @@ def _language_model() -> Study:
 
 def _classifier(flipped: float) -> Study:
     plain = Setting(
-        "banking77", 3072, epochs=10, batch_size=32, learning_rate=1e-3, flipped=flipped
+        "banking77", 2048, epochs=8, batch_size=32, learning_rate=1e-3, flipped=flipped
     )
     soft = replace(plain, gamma=0.5)
     methods = {
