@@ -1,10 +1,12 @@
 // The Python module. softtarget_ext/_native.pyi lists what it holds.
+#include "cuda/bindings.h"
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "cpu/driver.h"
-#include "cuda/api.h"
 #include "from_python.h"
+#include "huge_pages.h"
 #include "usual_call.h"
 
 namespace softtarget {
@@ -47,6 +49,7 @@ py::object cpu_usual_backward(const cpu::Driver& driver, py::handle logits, py::
 
 void bind_cpu(py::module_& module) {
   module.def("instruction_sets", &cpu::instruction_sets);
+  module.def("ask_for_huge_pages", &ask_for_huge_pages);
   py::class_<cpu::Driver>(module, "CpuKernels", py::module_local())
       .def(py::init(
           [](const std::string& instruction_set, uintptr_t parallel_for, bool tiles_short_rows) {
@@ -63,45 +66,17 @@ void bind_cpu(py::module_& module) {
 }
 
 #ifdef SOFTTARGET_CUDA_ARCHITECTURES
-// The GIL is released here too, since a launch blocks when the device's queue is full.
 void bind_cuda(py::module_& module) {
-  using Handle = py::handle;
   module.attr("cuda_architectures") = SOFTTARGET_CUDA_ARCHITECTURES;
   module.def("cuda_probe", &cuda::probe);
-  module.def(
-      "cuda_dense_pass", [](Handle batch, Handle table, Handle rule, bool record, Handle outputs,
-                            Handle workspace, bool is_linked, int device, uintptr_t stream) {
-        const DenseForward call = from_python::dense_pass(batch, table, rule, record, outputs);
-        const int64_t rows = call.batch.rows;
-        auto* const links = from_python::address<int32_t>(workspace);
-        auto* const sums = reinterpret_cast<float*>(links + 2 * rows);
-        const py::gil_scoped_release unlocked;
-        cuda::dense_pass(call, {links, links + rows, sums, sums + rows}, is_linked,
-                         {device, reinterpret_cast<void*>(stream)});
-      });
-  module.def("cuda_sampled_pass",
-             [](Handle batch, Handle table, Handle rule, Handle seeds, Handle updates,
-                Handle outputs, Handle workspace, int device, uintptr_t stream) {
-               const SampledForward call =
-                   from_python::sampled_pass(batch, table, rule, seeds, updates, outputs);
-               auto* const losses = from_python::address<float>(workspace);
-               auto* const shares = losses ? losses + call.batch.rows : nullptr;
-               const py::gil_scoped_release unlocked;
-               cuda::sampled_pass(call, {nullptr, nullptr, losses, shares},
-                                  {device, reinterpret_cast<void*>(stream)});
-             });
-  module.def("cuda_commit",
-             [](Handle samples, Handle updates, Handle table, int device, uintptr_t stream) {
-               const Commit call = from_python::commit(samples, updates, table);
-               const py::gil_scoped_release unlocked;
-               cuda::commit(call, {device, reinterpret_cast<void*>(stream)});
-             });
-  module.def("cuda_backward", [](Handle gradient, Handle factors, Handle upstream, Handle result,
-                                 int device, uintptr_t stream) {
-    const Backward call = from_python::backward(gradient, factors, upstream, result);
-    const py::gil_scoped_release unlocked;
-    cuda::backward(call, {device, reinterpret_cast<void*>(stream)});
-  });
+  py::class_<cuda::Kernels>(module, "CudaKernels", py::module_local())
+      .def(py::init<py::function>())
+      .def("usual_forward", &cuda::Kernels::usual_forward)
+      .def("usual_backward", &cuda::Kernels::usual_backward)
+      .def("dense_pass", &cuda::Kernels::dense_pass)
+      .def("sampled_pass", &cuda::Kernels::sampled_pass)
+      .def("commit", &cuda::Kernels::commit)
+      .def("backward", &cuda::Kernels::backward);
 }
 #else
 void bind_cuda(py::module_& module) { module.attr("cuda_architectures") = ""; }

@@ -5,11 +5,12 @@
 
 #include <algorithm>
 
+#include "backward_kernel.cuh"
 #include "commit_kernels.cuh"
 #include "dense_kernel.cuh"
-#include "link_kernel.cuh"
+#include "prepare_kernels.cuh"
+#include "reduce_kernel.cuh"
 #include "sampled_kernel.cuh"
-#include "scale_kernels.cuh"
 
 namespace softtarget::cuda {
 
@@ -19,7 +20,7 @@ struct LaunchShape {
 };
 
 // An upper bound for the kernels that also have dynamic shared memory.
-constexpr int kMaxStaticSharedBytes = 2048;
+constexpr int kMaxStaticSharedBytes = 2304;
 
 // The dynamic shared memory that a block may ask for: what lets two blocks share a multiprocessor,
 // but at least 48 KB, which every device allows.
@@ -44,11 +45,6 @@ LaunchShape group_per_row(int rows, int classes, int max_threads = Tiling::kMaxG
   return {divide_up(rows, groups), size, groups};
 }
 
-inline bool is_pack_aligned(const void* values, DType dtype = DType::kFloat32) {
-  return reinterpret_cast<uintptr_t>(values) % (kWidePack * (dtype == DType::kFloat32 ? 4 : 2)) ==
-         0;
-}
-
 // Calls function(a value of the type).
 template <typename Function>
 void with_type(DType dtype, Function function) {
@@ -57,60 +53,70 @@ void with_type(DType dtype, Function function) {
   if (dtype == DType::kFloat16) function(__half{});
 }
 
-// Calls function(a value of the logits' type, a Tiling), with the first config that holds
-// `classes`, or else the last.
-template <typename Config, typename... Longer, typename Function>
-void with_tiling(DType dtype, int classes, bool is_aligned, Function function) {
-  if constexpr (sizeof...(Longer) > 0) {
-    if (classes > Config::kMaxClasses)
-      return with_tiling<Longer...>(dtype, classes, is_aligned, function);
-  }
-  with_type(dtype, [&](auto type) {
-    if (is_aligned && classes % kWidePack == 0) return function(type, Tiling<Config, kWidePack>{});
-    function(type, Tiling<Config, 1>{});
-  });
+template <typename Launch>
+void launch_preparation(const Forward& call, const Workspace& workspace, bool is_chained,
+                        const Launch& launch) {
+  const int rows = call.batch.rows, spans = count_spans(rows);
+  const bool counts = counts_divisor(call);
+  if (rows <= kFewRows || !(is_chained || counts)) return;
+  const int link_blocks = is_chained ? divide_up(rows, kLinkBlockRows) : 0;
+  const int threads = threads_for(rows / 4, kWarp, kLinkBlockRows, kMaxThreads);
+  launch(prepare_spans, LaunchShape{link_blocks + (counts ? spans : 0), threads, 1}, call,
+         workspace, link_blocks);
+  if (spans == 1) return;
+  launch(join_spans, LaunchShape{link_blocks + (counts ? 1 : 0), kLinkBlockRows, 1}, call,
+         workspace, link_blocks, spans);
 }
 
 template <typename Launch>
 void launch_reduction(const Forward& call, const Workspace& workspace, const Launch& launch) {
   if (!call.outputs.loss || call.outputs.reduction == Reduction::kNone) return;
-  const int threads = threads_for(call.batch.rows / 8, kWarp, kWarp, kMaxThreads);
-  launch(reduce_rows, LaunchShape{1, threads, 1}, call, workspace);
+  const int rows = call.batch.rows, spans = count_spans(rows);
+  const int threads = threads_for(rows / 8, kWarp, kWarp, kMaxThreads);
+  launch(reduce_rows, LaunchShape{spans, threads, 1}, call, workspace, spans);
 }
 
-template <bool kHasOptions, typename... Configs, typename Launch>
+// With the first config that holds a row, or else the last.
+template <typename T, bool kHasOptions, typename Config, typename... Longer, typename Launch>
 void launch_dense_rows(const DenseForward& call, const Workspace& workspace, bool is_chained,
                        const Launch& launch) {
   const Batch& batch = call.batch;
-  const bool is_aligned = is_pack_aligned(batch.logits, batch.dtype) &&
-                          is_pack_aligned(batch.probabilities) &&
-                          is_pack_aligned(call.rule.weight) && is_pack_aligned(call.table.ema) &&
-                          is_pack_aligned(call.outputs.gradient);
-  with_tiling<Configs...>(batch.dtype, batch.classes, is_aligned, [&](auto type, auto tiling) {
-    using Chosen = decltype(tiling);
-    const LaunchShape shape = group_per_row<Chosen>(batch.rows, batch.classes);
-    launch(dense_rows<decltype(type), Chosen, kHasOptions>, shape, call, constants_of(call),
-           workspace, is_chained);
-  });
+  if constexpr (sizeof...(Longer) > 0) {
+    if (batch.classes > Config::kMaxClasses)
+      return launch_dense_rows<T, kHasOptions, Longer...>(call, workspace, is_chained, launch);
+  }
+  using Wide = Tiling<Config, kWidePack>;
+  const bool is_wide = batch.classes % kWidePack == 0 && !has_offset_input(call) &&
+                       is_pack_aligned(call.outputs.gradient);
+  LaunchShape shape = group_per_row<Wide>(batch.rows, batch.classes);
+  if constexpr (Config::kIsStaged) {
+    constexpr int kWarpBytes = StagedLogits<T, Wide>::kWarpBytes;
+    static_assert(Wide::kMaxBlockSize / kWarp * kWarpBytes + kMaxStaticSharedBytes <= 48 * 1024);
+    shape.shared_bytes = shape.group_size * shape.groups_per_block / kWarp * kWarpBytes;
+  }
+  launch(is_wide ? dense_rows<T, Wide, kHasOptions> : dense_rows<T, Tiling<Config, 1>, kHasOptions>,
+         shape, call, constants_of(call), workspace, is_chained);
 }
 
 template <typename Launch>
-void launch_dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
-                       const Launch& launch) {
+void launch_dense_pass(const DenseForward& call, const Workspace& workspace, const Launch& launch) {
   const Batch& batch = call.batch;
   const bool is_chained = call.rule.action != Action::kRead && batch.rows > 1;
-  if (is_chained && !is_linked) {
-    const int threads = threads_for(batch.rows / 4, kWarp, kLinkBlockRows, kMaxThreads);
-    launch(link_rows, LaunchShape{divide_up(batch.rows, kLinkBlockRows), threads, 1}, call,
-           workspace);
-  }
-  if (batch.rows > 0 && (call.rule.weight || batch.probabilities)) {
-    launch_dense_rows<true, ShortOptionRows, BlockOptionRows, ChunkedRows>(call, workspace,
-                                                                           is_chained, launch);
-  } else if (batch.rows > 0) {
-    launch_dense_rows<false, ShortRows, WarpRows, BlockRows, ChunkedRows>(call, workspace,
-                                                                          is_chained, launch);
-  }
+  launch_preparation(call, workspace, is_chained, launch);
+  with_type(batch.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (batch.rows == 0) return;
+    if (call.rule.weight || batch.probabilities) {
+      launch_dense_rows<T, true, ShortOptionRows, BlockOptionRows, LongOptionRows>(
+          call, workspace, is_chained, launch);
+    } else if constexpr (sizeof(T) == 2) {
+      launch_dense_rows<T, false, ShortRows, WarpRows, StagedRows, Staged<LongRows>>(
+          call, workspace, is_chained, launch);
+    } else {
+      launch_dense_rows<T, false, ShortRows, WarpRows, BlockRows, LongRows>(call, workspace,
+                                                                            is_chained, launch);
+    }
+  });
   launch_reduction(call, workspace, launch);
 }
 
@@ -135,6 +141,7 @@ void launch_sampled_rows(const SampledForward& call, const Workspace& workspace,
 template <typename Launch>
 void launch_sampled_pass(const SampledForward& call, const Workspace& workspace,
                          const Launch& launch) {
+  launch_preparation(call, workspace, /*is_chained=*/false, launch);
   if (call.batch.rows > 0 && (call.rule.weight || call.batch.probabilities)) {
     launch_sampled_rows<true, SampledOptionRows>(call, workspace, launch);
   } else if (call.batch.rows > 0) {
@@ -146,6 +153,10 @@ void launch_sampled_pass(const SampledForward& call, const Workspace& workspace,
 template <typename Launch>
 void launch_commit(const Commit& call, const Launch& launch) {
   if (call.rows == 0) return;
+  if (call.rows <= kFewRows) {
+    const int groups = round_up(call.rows, kWarp / kOneBlockCommitLanes);
+    return launch(commit_few_rows, LaunchShape{1, kOneBlockCommitLanes, groups}, call);
+  }
   launch(claim_samples, LaunchShape{divide_up(call.rows, kSmallBlock), kSmallBlock, 1}, call);
   const int groups = kSmallBlock / kCommitLanes;
   launch(write_updates, LaunchShape{divide_up(call.rows, groups), kCommitLanes, groups}, call);
@@ -154,14 +165,18 @@ void launch_commit(const Commit& call, const Launch& launch) {
 template <typename Launch>
 void launch_backward(const Backward& call, const Launch& launch) {
   if (call.rows == 0) return;
+  // Equal parts of whole tiles, on a bounded grid, since usually no block has work.
+  const int64_t elements = int64_t{call.rows} * call.classes;
+  const int64_t tiles = (elements - 1) / kBackwardTile + 1;
+  const int64_t tiles_per_block = (tiles - 1) / kMaxBackwardBlocks + 1;
+  const int part = std::min<int64_t>(tiles_per_block * kBackwardTile, kMaxBackwardPart);
+  const LaunchShape shape = {static_cast<int>((elements - 1) / part + 1), kBackwardThreads, 1};
   const bool is_aligned = is_pack_aligned(call.gradient) && is_pack_aligned(call.result);
-  with_tiling<ShortRows, ChunkedRows>(
-      call.dtype, call.classes, is_aligned, [&](auto type, auto tiling) {
-        using Chosen = decltype(tiling);
-        // Small groups: the factor is usually 1, and then starting threads is the only cost.
-        const LaunchShape shape = group_per_row<Chosen>(call.rows, call.classes, kSmallBlock);
-        launch(scale_rows<decltype(type), Chosen>, shape, call);
-      });
+  with_type(call.dtype, [&](auto type) {
+    using T = decltype(type);
+    constexpr int kWidth = kGradientPack<T>;
+    launch(is_aligned ? scale_rows<T, kWidth> : scale_rows<T, 1>, shape, call, part);
+  });
 }
 
 }  // namespace softtarget::cuda

@@ -1,17 +1,24 @@
 """The ``cuda`` back end: the kernels in ``csrc/cuda``, on the current stream."""
 
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from .. import _compat
 from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
 from . import native
-from .gpu import GpuBackend
-from .interface import Unavailable
+from .alignment import aligned
+from .interface import Unavailable, UsualResult
+
+if TYPE_CHECKING:
+    from .._native import CudaKernels
 
 
-class CudaBackend(GpuBackend):
-    max_rows_linked_in_kernel = 65536
+class CudaBackend:
+    device_type: str | None = "cuda"
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         if device.type != "cuda" or torch.version.hip:
@@ -27,6 +34,17 @@ class CudaBackend(GpuBackend):
             return Unavailable(f"its kernels do not load: {reason}", is_broken=True)
         return None
 
+    def dense_pass(
+        self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
+    ) -> None:
+        if self._kernels.dense_pass(batch, table, rule, record, outputs):
+            return
+        batch, aligned_table, rule = aligned(batch, table, rule)
+        if not self._kernels.dense_pass(batch, aligned_table, rule, record, outputs):
+            raise RuntimeError("the allocator returned memory that is not aligned to 16 bytes")
+        if record and aligned_table.ema is not table.ema:
+            table.ema.copy_(aligned_table.ema)
+
     def sampled_pass(
         self,
         batch: Batch,
@@ -36,33 +54,22 @@ class CudaBackend(GpuBackend):
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
-        # [2, rows]: each row's loss, and its share of the mean's divisor.
-        workspace = None if outputs is None else torch.empty_like(outputs.factors)
-        native.module.cuda_sampled_pass(
-            batch, table, rule, seeds, updates, outputs, workspace, *self._stream(seeds)
-        )
+        self._kernels.sampled_pass(batch, table, rule, seeds, updates, outputs)
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
-        native.module.cuda_commit(samples, updates, table, *self._stream(samples))
+        self._kernels.commit(samples, updates, table)
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
-        native.module.cuda_backward(gradient, factors, upstream, result, *self._stream(gradient))
+        self._kernels.backward(gradient, factors, upstream, result)
 
-    def _launch_dense(
-        self,
-        batch: Batch,
-        table: DenseTensors,
-        rule: Rule,
-        record: bool,
-        outputs: Outputs | None,
-        workspace: Tensor,
-        is_linked: bool,
-    ) -> None:
-        native.module.cuda_dense_pass(
-            batch, table, rule, record, outputs, workspace, is_linked, *self._stream(workspace)
-        )
+    @functools.cached_property
+    def usual_forward(self) -> Callable[..., UsualResult | None]:
+        return self._kernels.usual_forward
 
-    def _stream(self, tensor: Tensor) -> tuple[int, int]:
-        """The tensor's device and that device's current stream, which differs between threads."""
-        device = tensor.get_device()
-        return device, _compat.current_raw_stream(device)
+    @functools.cached_property
+    def usual_backward(self) -> Callable[..., Tensor | None]:
+        return self._kernels.usual_backward
+
+    @functools.cached_property
+    def _kernels(self) -> "CudaKernels":
+        return native.module.CudaKernels(_compat.current_raw_stream)

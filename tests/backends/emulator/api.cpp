@@ -1,8 +1,11 @@
-// Takes the place of csrc/cuda/api.cu. A stream's device number selects the emulator's order.
+// Takes the place of csrc/cuda/api.cu. A stream's handle selects the emulator's order.
+#include <deque>
+#include <mutex>
 #include <stdexcept>
 
 #include "intrinsics.h"
 // The kernels need the names above.
+#include "../../../csrc/cuda/api.h"
 #include "../../../csrc/cuda/launches.cuh"
 
 #ifdef __SSE__
@@ -21,10 +24,18 @@ struct FlushedSubnormals {
 #endif
 };
 
+struct Launch {
+  int blocks, stream;
+};
+
+std::deque<Launch> launches;
+std::mutex one_grid_at_a_time;
+
 struct Launcher {
   Stream stream;
 
-  emulator::Order order() const { return static_cast<emulator::Order>(stream.device); }
+  int number() const { return reinterpret_cast<intptr_t>(stream.handle); }
+  emulator::Order order() const { return static_cast<emulator::Order>(number()); }
 
   // One order has the least shared memory of any supported GPU, and the others have an H100's. So
   // a comparison of the orders also shows that results do not depend on it.
@@ -36,6 +47,8 @@ struct Launcher {
   void operator()(void (*kernel)(Parameters...), LaunchShape shape,
                   const Arguments&... arguments) const {
     if (shape.shared_bytes > shared_budget()) throw std::runtime_error("too much shared memory");
+    const std::lock_guard locked(one_grid_at_a_time);
+    launches.push_back({shape.blocks, number()});
     [[maybe_unused]] const FlushedSubnormals flushed;
     emulator::run_grid(shape.blocks, {unsigned(shape.group_size), unsigned(shape.groups_per_block)},
                        shape.shared_bytes, order(), [&] { kernel(arguments...); });
@@ -49,22 +62,38 @@ void poison(T* values, int64_t count) {
   if (values) std::memset(values, std::is_integral_v<T> ? 0x7f : 0xff, count * sizeof(T));
 }
 
+void poison(const Workspace& workspace, int rows) {
+  poison(workspace.divisors, count_spans(rows));
+  poison(workspace.span_sums, 2 * count_spans(rows));
+  poison(workspace.finished_spans, 1);
+  for (float* sums : {workspace.losses, workspace.shares}) poison(sums, rows);
+  for (int32_t* links : {workspace.is_repeat, workspace.next, workspace.last_in_span}) {
+    poison(links, rows);
+  }
+  poison(workspace.first_rows, rows * kSlotsPerRow);
+}
+
 }  // namespace
+
+// Writes the oldest launch that has not been taken, or returns 0.
+extern "C" [[gnu::visibility("default")]] int take_launch(int* fields) {
+  if (launches.empty()) return 0;
+  fields[0] = launches.front().blocks;
+  fields[1] = launches.front().stream;
+  launches.pop_front();
+  return 1;
+}
 
 std::string probe(int) { return ""; }
 
-void dense_pass(const DenseForward& call, const Workspace& workspace, bool is_linked,
-                Stream stream) {
-  for (float* sums : {workspace.losses, workspace.shares}) poison(sums, call.batch.rows);
-  for (int32_t* links : {workspace.previous, workspace.next}) {
-    if (!is_linked) poison(links, call.batch.rows);
-  }
-  launch_dense_pass(call, workspace, is_linked, Launcher{stream});
+void dense_pass(const DenseForward& call, const Workspace& workspace, Stream stream) {
+  poison(workspace, call.batch.rows);
+  launch_dense_pass(call, workspace, Launcher{stream});
 }
 
 void sampled_pass(const SampledForward& call, const Workspace& workspace, Stream stream) {
   const int64_t rows = call.batch.rows;
-  for (float* sums : {workspace.losses, workspace.shares}) poison(sums, rows);
+  poison(workspace, rows);
   for (int32_t* numbers : {call.updates.visits, call.updates.labels}) poison(numbers, rows);
   poison(call.updates.drawn, rows * call.table.draws);
   launch_sampled_pass(call, workspace, Launcher{stream});
