@@ -17,7 +17,7 @@ parser.add_argument("--output", default="out/gpt2", help="where the model is sav
 parser.add_argument("--tokens", type=int, default=4096, help="how much of the text to use")
 parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
 parser.add_argument("--epochs", type=int, default=4)
-parser.add_argument("--gamma", type=float, default=0.5)
+parser.add_argument("--gamma", type=float, default=0.7)
 options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -47,7 +47,6 @@ trainer = SoftTargetTrainer(
     processing_class=tokenizer,
     softtarget={"gamma": options.gamma, "draws": 16},
 )
-trainer.refresh()  # so that the first epoch has averages too
 trainer.train()
 trainer.save_model()
 losses = [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]

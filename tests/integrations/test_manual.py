@@ -61,7 +61,7 @@ def test_fine_tuning(run_example, tmp_path):
     losses = [float(loss) for loss in printed.splitlines()[-1].split(":")[1].split()]
     assert len(losses) == 4
     assert losses[-1] < losses[0]
-    assert (names["trainer"].criterion.visits == 5).all()
+    assert (names["trainer"].criterion.visits == 4).all()
     saved = hf.AutoModelForCausalLM.from_pretrained(output)
     assert torch.equal(saved.lm_head.weight, names["trainer"].model.lm_head.weight.cpu())
 
