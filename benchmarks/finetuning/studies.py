@@ -48,11 +48,11 @@ def _classifier(flipped: float) -> Study:
         "Cross-entropy": plain,
         "Label smoothing 0.1": replace(plain, label_smoothing=0.1),
         "SoftTarget": soft,
+        "SoftTarget, burn-in 1": replace(soft, burn_in=1),
     }
     if flipped:
         methods["SoftTarget, burn-in 2, γ 0.9"] = replace(soft, burn_in=2, gamma=0.9)
     variants = {f"SoftTarget, {draws} draws": replace(soft, draws=draws) for draws in (64, 16, 4)}
-    variants["SoftTarget, γ 0.7"] = replace(soft, gamma=0.7)
     variants["SoftTarget, burn-in 2"] = replace(soft, burn_in=2)
     return Study(methods, variants, "SoftTarget")
 

@@ -32,7 +32,7 @@ def test_each_row_gets_its_prediction(tmp_path, name, draws, has_teacher):
     teacher = new_model(name, seed=1) if has_teacher else None
     trainer.refresh(teacher)
     assert_holds(trainer.criterion, predictions(teacher or trainer.model, trainer.train_dataset))
-    assert (trainer.criterion.visits == 1).all()
+    assert (trainer.criterion.visits == trainer.criterion.burn_in + 1).all()
 
 
 def test_with_a_criterion_of_the_users_own(tmp_path):

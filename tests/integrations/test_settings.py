@@ -41,6 +41,15 @@ def test_the_defaults(arguments):
     assert (criterion.burn_in, criterion.draws) == (3, 4)
 
 
+@pytest.mark.parametrize(
+    ("name", "gamma", "burn_in"),
+    [("llama", 0.7, 0), ("t5", 0.7, 0), ("bert-classes", 0.5, 1), ("bert-tags", 0.5, 1)],
+)
+def test_the_defaults_follow_the_task(arguments, name, gamma, burn_in):
+    criterion = new_trainer(arguments, name).criterion
+    assert (criterion.gamma, criterion.burn_in) == (pytest.approx(gamma), burn_in)
+
+
 def test_a_large_table_is_sampled(arguments):
     items = [{"input_ids": ids} for ids in draw_tokens(lengths=[1000, 1000])]
     trainer = new_trainer(arguments, model=new_model(vocab_size=50_000), train_dataset=items)

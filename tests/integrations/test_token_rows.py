@@ -32,7 +32,7 @@ TOKENS = sum(LENGTHS) - len(LENGTHS)
 
 def assert_own_predictions(folder, name="llama", draws=None, items=None, **data):
     """Over two epochs in which the model stands still, and the batches differ."""
-    options = {"beta": 0, "draws": draws}
+    options = {"beta": 0, "burn_in": 0, "draws": draws}
     trainer = new_trainer(new_arguments(folder, learning_rate=0), name, softtarget=options, **data)
     trained(trainer)
     assert_holds(trainer.criterion, predictions(trainer.model, items or trainer.train_dataset))

@@ -9,9 +9,12 @@ from torch.distributed.tensor import DTensor
 
 from ..._module.loss import SoftTargetLoss
 from ..._warnings import warn
+from ._tasks import Task
 
-# A pretrained model's first predictions are already worth keeping, and a fine-tune is short.
-_SCHEDULE = {"burn_in": 0, "update_every": 1}
+# A fine-tune is short. A language model's first predictions are already worth keeping, but a
+# classifier's new head predicts noise. docs/results.md has the measurements.
+_LANGUAGE_MODEL = {"gamma": 0.7, "burn_in": 0, "update_every": 1}
+_CLASSIFIER = {"burn_in": 1, "update_every": 1}
 _DRAWS = 16
 _LARGEST_DENSE_BYTES = 2**28
 
@@ -34,13 +37,14 @@ def check_arguments(criterion: Any, softtarget: Any) -> None:
 
 
 def build_criterion(
-    num_samples: int, options: Mapping[str, Any], device: torch.device
+    num_samples: int, task: Task, options: Mapping[str, Any], device: torch.device
 ) -> SoftTargetLoss:
     """``options`` are the constructor's, with ``num_classes``."""
     classes = options["num_classes"]
     is_large = classes > _DRAWS and 4 * num_samples * classes > _LARGEST_DENSE_BYTES
-    defaults = _SCHEDULE | {"draws": _DRAWS if is_large or options.get("shard") else None}
-    settings: dict[str, Any] = {**defaults, "device": device, **options}
+    draws = _DRAWS if is_large or options.get("shard") else None
+    defaults = _LANGUAGE_MODEL if task.generates else _CLASSIFIER
+    settings: dict[str, Any] = {**defaults, "draws": draws, "device": device, **options}
     return SoftTargetLoss(num_samples, **settings)
 
 

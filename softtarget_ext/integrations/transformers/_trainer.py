@@ -36,8 +36,9 @@ class SoftTargetMixin(_Base):
 
     Args:
         softtarget: Options of :class:`SoftTargetLoss`, for a criterion that the trainer builds
-            with one row for each label of the training set. By default ``burn_in`` is 0,
-            ``update_every`` is 1, and ``draws`` is 16 where a dense table would exceed 256 MiB.
+            with one row for each label of the training set. By default ``update_every`` is 1, and
+            ``draws`` is 16 where a dense table would exceed 256 MiB. A language model has
+            ``gamma=0.7`` and ``burn_in=0``, and a classifier ``gamma=0.5`` and ``burn_in=1``.
         criterion: In place of that, a loss of your own with ``reduction="mean"``, kept outside
             the model. In sequence classification, an item's ``"index"`` is then its sample
             number; a map-style data set without one is numbered by position.

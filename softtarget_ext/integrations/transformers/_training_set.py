@@ -61,7 +61,7 @@ class TrainingSet:
         if "num_classes" not in options:
             model: Any = trainer.model
             options["num_classes"] = class_count(model, self._task, first_item(trainer, dataset))
-        criterion = build_criterion(rows, options, trainer.args.device)
+        criterion = build_criterion(rows, self._task, options, trainer.args.device)
         check_criterion(criterion)
         return criterion
 
