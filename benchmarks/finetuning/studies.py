@@ -32,7 +32,7 @@ def _language_model() -> Study:
         "SoftTarget, refresh": replace(soft, refresh=True),
     }
     variants = {
-        "SoftTarget, γ 0.7": replace(soft, gamma=0.7),
+        "SoftTarget, γ 0.7 (default)": replace(soft, gamma=0.7),
         "SoftTarget, 4 draws": replace(soft, draws=4),
         "SoftTarget, dense": replace(soft, draws=None),
     }
@@ -48,7 +48,7 @@ def _classifier(flipped: float) -> Study:
         "Cross-entropy": plain,
         "Label smoothing 0.1": replace(plain, label_smoothing=0.1),
         "SoftTarget": soft,
-        "SoftTarget, burn-in 1": replace(soft, burn_in=1),
+        "SoftTarget, burn-in 1 (default)": replace(soft, burn_in=1),
     }
     if flipped:
         methods["SoftTarget, burn-in 2, γ 0.9"] = replace(soft, burn_in=2, gamma=0.9)

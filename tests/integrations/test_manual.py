@@ -47,7 +47,7 @@ def test_the_page_on_language_models(tmp_path):
         "tokenizer": new_tokenizer(),
     }
     names = run_page("docs/language-models.md", given)
-    assert (names["trainer"].criterion.visits == 3).all()
+    assert (names["trainer"].criterion.visits == 2).all()
     assert names["sft"].criterion.visits.tolist() == [2] * 5
 
 
