@@ -40,9 +40,7 @@ def _language_model() -> Study:
 
 
 def _classifier(flipped: float) -> Study:
-    plain = Setting(
-        "banking77", 2048, epochs=8, batch_size=32, learning_rate=1e-3, flipped=flipped
-    )
+    plain = Setting("banking77", 2048, epochs=8, batch_size=32, learning_rate=1e-3, flipped=flipped)
     soft = replace(plain, gamma=0.5)
     methods = {
         "Cross-entropy": plain,
