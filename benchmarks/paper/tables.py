@@ -1,15 +1,16 @@
 """Markdown tables from saved runs."""
 
-from collections.abc import Callable
-from statistics import mean, stdev
+from collections.abc import Callable, Iterator
+from statistics import mean
 
 import torch
 from torch import Tensor
 
+from . import markdown
 from .data import CIFAR10_CLASSES
 from .experiments import EXPERIMENTS
 from .published import PUBLISHED
-from .training import Result
+from .results import Result
 
 Runs = dict[str, Result]
 Columns = dict[str, Callable[[Result], float | str]]
@@ -19,9 +20,9 @@ _FINAL_EPOCHS = 10  # one epoch's accuracy is too noisy to choose by
 
 def tables(experiment: str, runs: Runs) -> list[str]:
     """The tables of one experiment, with a row for each of its runs that was saved."""
-    if experiment == "search":
-        return [_table(runs, _SEARCH), _table(runs, _EARLY_STOPPING)]
-    special = {"finalists": _SEARCH, "noise": _NOISE, "colabels": _COLABELS}
+    if experiment == "validated":
+        return [_table(runs, _FINAL), _table(runs, _EARLY_STOPPING)]
+    special = {"noise": _NOISE, "colabels": _COLABELS}
     columns = special.get(experiment, _STANDARD)
     if experiment in PUBLISHED:
         published = dict(zip(EXPERIMENTS[experiment], PUBLISHED[experiment], strict=True))
@@ -36,19 +37,14 @@ def _table(runs: Runs, columns: Columns) -> str:
     for name, run in runs.items():
         groups.setdefault(name.partition(", seed")[0], []).append(run)
     columns = {**columns, **_PROVENANCE}
-    rows = [["", *columns], ["---"] * (len(columns) + 1)]
-    for name, group in groups.items():
-        cells = (_cell(title, list(map(column, group))) for title, column in columns.items())
-        rows.append([name, *cells])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = {name: _cells(group, columns) for name, group in groups.items()}
+    return markdown.table(columns, rows)
 
 
-def _cell(title: str, values: list[float | str]) -> str:
-    if isinstance(values[0], str):
-        return ", ".join(dict.fromkeys(values))
-    style = ".2%" if "accuracy" in title.lower() else ".3f"
-    spread = f" ± {stdev(values):{style}}" if len(values) > 1 else ""
-    return f"{mean(values):{style}}{spread}"
+def _cells(group: list[Result], columns: Columns) -> Iterator[str]:
+    for title, column in columns.items():
+        style = ".2%" if "accuracy" in title.lower() else ".3f"
+        yield markdown.cell([column(run) for run in group], style)
 
 
 def _last(metric: str, split: str = "test", epochs: int = 1) -> Callable[[Result], float]:
@@ -93,7 +89,7 @@ _NOISE: Columns = {
     **_STANDARD,
     "AUROC": lambda run: run.get("auroc", ""),
 }
-_SEARCH: Columns = {
+_FINAL: Columns = {
     f"{split.capitalize()} {metric}": _last(metric, split, _FINAL_EPOCHS)
     for split in ("validation", "test")
     for metric in ("loss", "accuracy")
