@@ -1,37 +1,30 @@
-// What is worked out about a batch's rows before any thread visits them.
+// What is worked out about a batch's rows before the pass visits them.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "kernel.h"
+#include "threads.h"
 
 namespace softtarget::cpu {
 
 class CheckedRows {
  public:
-  CheckedRows(const Forward& call, int64_t num_samples)
-      : count_(call.batch.rows), rows_(new RowState[count_]) {
-    const auto [batch, rule, outputs] = call;
+  CheckedRows(const Forward& call, int64_t num_samples, Threads threads)
+      : count_(call.batch.rows), rows_(new RowState[count_]), threads_(threads) {
+    const auto check_block = [&](int begin, int end) {
+      return check(call, num_samples, begin, end);
+    };
     double shares = 0;
-    for (int row = 0; row < batch.rows; ++row) {
-      const int64_t label = batch.labels ? batch.labels[row] : 0, sample = batch.samples[row];
-      if (batch.labels && label == rule.ignore_index) {
-        rows_[row] = {kIgnored, kNoRow, kNoRow, 0, 0};
-        continue;
-      }
-      if (label < 0 || label >= batch.classes) refuse_label(call, label);
-      if (sample < 0 || sample >= num_samples) refuse_sample(sample, num_samples);
-      const float share = batch.labels && rule.weight ? rule.weight[label] : 1;
-      rows_[row] = {sample, kNoRow, kNoRow, share, 0};
-      shares += share;
-    }
-    const bool is_mean = outputs.reduction == Reduction::kMean;
+    for (const double block : threads_.map_blocks(count_, check_block)) shares += block;
+    const bool is_mean = call.outputs.reduction == Reduction::kMean;
     divisor_ = is_mean && std::isnormal(static_cast<float>(1 / shares)) ? shares : 1;
     constants_ = constants_of(call);
     constants_.scale = static_cast<float>(1 / divisor_);
@@ -87,6 +80,29 @@ class CheckedRows {
   }
 
  private:
+  struct Run {
+    int64_t first, last;
+  };
+
+  // Fills in these rows, and gives the sum of their shares.
+  double check(const Forward& call, int64_t num_samples, int begin, int end) {
+    const auto [batch, rule, outputs] = call;
+    double shares = 0;
+    for (int row = begin; row < end; ++row) {
+      const int64_t label = batch.labels ? batch.labels[row] : 0, sample = batch.samples[row];
+      if (batch.labels && label == rule.ignore_index) {
+        rows_[row] = {kIgnored, kNoRow, kNoRow, 0, 0};
+        continue;
+      }
+      if (label < 0 || label >= batch.classes) refuse_label(call, label);
+      if (sample < 0 || sample >= num_samples) refuse_sample(sample, num_samples);
+      const float share = batch.labels && rule.weight ? rule.weight[label] : 1;
+      rows_[row] = {sample, kNoRow, kNoRow, share, 0};
+      shares += share;
+    }
+    return shares;
+  }
+
   // These two messages are those of check_ranges in softtarget_ext/_checks.py.
   [[noreturn]] static void refuse_label(const Forward& call, int64_t label) {
     using std::to_string;
@@ -105,30 +121,40 @@ class CheckedRows {
 
   // Whether the samples are a few rising runs that do not overlap, as the pixels of images are.
   bool are_distinct_runs() const {
-    constexpr int64_t kLargestGap = 4096;  // as ignored pixels or a crop's edge leave
-    struct Run {
-      int64_t first, last;
-    };
+    const auto find = [this](int begin, int end) { return few_runs(begin, end); };
     std::vector<Run> runs;
-    int64_t first = -kLargestGap - 1, last = first;
-    for (size_t row = 0; row < count_; ++row) {
-      const int64_t sample = rows_[row].sample;
-      if (sample == kIgnored) continue;
-      if (sample <= last || sample > last + kLargestGap) {
-        if (runs.size() > count_ / 16) return false;
-        runs.push_back({first, last});
-        first = sample;
-      }
-      last = sample;
+    for (const auto& block : threads_.map_blocks(count_, find)) {
+      if (!block) return false;
+      runs.insert(runs.end(), block->begin(), block->end());
     }
-    runs.push_back({first, last});
     std::sort(runs.begin(), runs.end(), [](Run one, Run other) { return one.first < other.first; });
     const auto overlap = [](Run one, Run next) { return one.last >= next.first; };
     return std::adjacent_find(runs.begin(), runs.end(), overlap) == runs.end();
   }
 
+  // The rising runs of samples in these rows, unless there are many.
+  std::optional<std::vector<Run>> few_runs(int begin, int end) const {
+    constexpr int64_t kLargestGap = 4096;  // as ignored pixels or a crop's edge leave
+    constexpr size_t kMostRuns = 512;
+    std::vector<Run> runs;
+    int64_t first = kIgnored, last = -kLargestGap - 1;
+    for (int row = begin; row < end; ++row) {
+      const int64_t sample = rows_[row].sample;
+      if (sample == kIgnored) continue;
+      if (sample <= last || sample > last + kLargestGap) {
+        if (runs.size() == kMostRuns) return {};
+        if (first != kIgnored) runs.push_back({first, last});
+        first = sample;
+      }
+      last = sample;
+    }
+    if (first != kIgnored) runs.push_back({first, last});
+    return runs;
+  }
+
   const size_t count_;
   const std::unique_ptr<RowState[]> rows_;
+  const Threads threads_;
   double divisor_;
   Constants constants_;
 };

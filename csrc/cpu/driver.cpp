@@ -55,7 +55,7 @@ std::vector<std::string> instruction_sets() {
 }
 
 Driver::Driver(const std::string& instruction_set, ParallelFor parallel_for, bool tiles_short_rows)
-    : parallel_for_(parallel_for), tiles_short_rows_(tiles_short_rows) {
+    : threads_(parallel_for), tiles_short_rows_(tiles_short_rows) {
   for (const auto& [name, kernel] : supported_kernels()) {
     if (name == instruction_set) kernel_ = kernel;
   }
@@ -63,30 +63,30 @@ Driver::Driver(const std::string& instruction_set, ParallelFor parallel_for, boo
 }
 
 void Driver::dense_pass(const DenseForward& call) const {
-  CheckedRows rows(call, call.table.samples);
+  CheckedRows rows(call, call.table.samples, threads_);
   prepare_output(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
   const int grain = grain_for(16384, call.batch.classes);
   const bool is_tiled = tiles_short_rows_ && call.batch.classes <= kMaxShortRow;
   // One thread that takes a row at a time is in order anyway, and readers cannot collide.
   if ((is_tiled || call.batch.rows > grain) && call.rule.action != Action::kRead) rows.link();
-  in_parallel(call.batch.rows, grain, [&](int begin, int end) {
+  threads_.split(call.batch.rows, grain, [&](int begin, int end) {
     if (is_tiled) return kernel_->short_rows(call, rows.constants(), rows.data(), begin, end);
     kernel_->dense_rows(call, rows.constants(), rows.data(), begin, end,
                         thread_workspace(call.batch.classes));
   });
-  if (call.outputs.loss) kernel_->reduce_rows(call, rows.data(), rows.divisor());
+  if (call.outputs.loss) reduce(call, rows);
 }
 
 void Driver::sampled_pass(const SampledForward& call) const {
-  CheckedRows rows(call, call.table.samples);
+  CheckedRows rows(call, call.table.samples, threads_);
   rows.check_draws(call);
   prepare_output(call.outputs.gradient, call.batch.rows, call.batch.classes, call.batch.dtype);
   const int grain = grain_for(16384, call.batch.classes + 8 * call.table.draws);
-  in_parallel(call.batch.rows, grain, [&](int begin, int end) {
+  threads_.split(call.batch.rows, grain, [&](int begin, int end) {
     kernel_->sampled_rows(call, rows.constants(), rows.data(), begin, end,
                           thread_workspace(call.batch.classes));
   });
-  if (call.outputs.loss) kernel_->reduce_rows(call, rows.data(), rows.divisor());
+  if (call.outputs.loss) reduce(call, rows);
 }
 
 void Driver::commit(const Commit& call) const {
@@ -122,8 +122,8 @@ void Driver::backward(const Backward& call) const {
   if (!kernel_->needs_scaling(call)) return;
   if (call.result != call.gradient)
     prepare_output(call.result, call.rows, call.classes, call.dtype);
-  in_parallel(call.rows, grain_for(65536, call.classes),
-              [&](int begin, int end) { kernel_->scale_rows(call, begin, end); });
+  threads_.split(call.rows, grain_for(65536, call.classes),
+                 [&](int begin, int end) { kernel_->scale_rows(call, begin, end); });
 }
 
 void Driver::transpose(const Transposition& call) const {
@@ -131,7 +131,7 @@ void Driver::transpose(const Transposition& call) const {
   const int length = std::max(call.rows, call.columns), width = std::min(call.rows, call.columns);
   const int strips = (length + kStrip - 1) / kStrip;
   prepare_output(call.to, call.matrices * length, width, call.dtype);
-  in_parallel(call.matrices * strips, grain_for(65536 / kStrip, width), [&](int begin, int end) {
+  threads_.split(call.matrices * strips, grain_for(65536 / kStrip, width), [&](int begin, int end) {
     for (int strip = begin; strip < end; ++strip) {
       const int first = strip % strips * kStrip;
       kernel_->transpose(call, strip / strips, first, std::min(first + kStrip, length));
@@ -139,15 +139,16 @@ void Driver::transpose(const Transposition& call) const {
   });
 }
 
-template <typename Task>
-void Driver::in_parallel(int rows, int grain, Task task) const {
-  if (rows <= grain) return task(0, rows);
-  const auto run = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<Task*>(context))(static_cast<int>(begin), static_cast<int>(end));
+void Driver::reduce(const Forward& call, CheckedRows& rows) const {
+  const RowState* const states = rows.data();
+  const auto sum_block = [=](int begin, int end) {
+    RowTotals block = {};
+    for (int row = begin; row < end; ++row) block.add({states[row].loss, states[row].share});
+    return block;
   };
-  if (parallel_for_(0, rows, grain, run, &task) != 0) {
-    throw std::runtime_error("the SoftTarget kernel failed on torch's thread pool");
-  }
+  RowTotals totals = {};
+  for (const RowTotals block : threads_.map_blocks(call.batch.rows, sum_block)) totals.add(block);
+  kernel_->write_loss(call, states, totals, rows.divisor());
 }
 
 }  // namespace softtarget::cpu

@@ -5,16 +5,12 @@
 #include <vector>
 
 #include "../operands.h"
+#include "threads.h"
 
 namespace softtarget::cpu {
 
+class CheckedRows;
 struct Kernel;
-
-// The type of torch_parallel_for, torch's stable C entry to its thread pool. It returns 0 on
-// success.
-using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
-                                void (*task)(int64_t begin, int64_t end, void* context),
-                                void* context);
 
 // Those that this processor has, best first.
 std::vector<std::string> instruction_sets();
@@ -34,11 +30,10 @@ class Driver {
   void transpose(const Transposition& call) const;
 
  private:
-  template <typename Task>
-  void in_parallel(int rows, int grain, Task task) const;
+  void reduce(const Forward& call, CheckedRows& rows) const;
 
   const Kernel* kernel_ = nullptr;
-  ParallelFor parallel_for_;
+  Threads threads_;
   bool tiles_short_rows_;
 };
 

@@ -9,7 +9,7 @@
 
 namespace softtarget::cpu {
 
-const Kernel SOFTTARGET_KERNEL = {dense_rows,    short_rows, sampled_rows, reduce_rows,
+const Kernel SOFTTARGET_KERNEL = {dense_rows,    short_rows, sampled_rows, write_loss,
                                   needs_scaling, scale_rows, transpose};
 
 }  // namespace softtarget::cpu

@@ -18,6 +18,15 @@ struct RowState {
   float loss;
 };
 
+struct RowTotals {
+  double loss, shares;
+
+  SOFTTARGET_INLINE void add(RowTotals part) {
+    loss += part.loss;
+    shares += part.shares;
+  }
+};
+
 // A thread's workspace: a row rounded up to whole vectors, and then a float for each of its blocks.
 static inline int64_t workspace_floats(int classes) {
   return int64_t{classes} + classes / 256 + 32;
@@ -32,8 +41,9 @@ struct Kernel {
                      int end);
   void (*sampled_rows)(const SampledForward& call, Constants constants, RowState* rows, int begin,
                        int end, float* workspace);
-  // Writes the loss, and corrects the scales if the mean's divisor is not the expected one.
-  void (*reduce_rows)(const Forward& call, const RowState* rows, double expected_divisor);
+  // It also corrects the scales if the mean's divisor is not the expected one.
+  void (*write_loss)(const Forward& call, const RowState* rows, RowTotals totals,
+                     double expected_divisor);
   // False where backward would change no row.
   bool (*needs_scaling)(const Backward& call);
   void (*scale_rows)(const Backward& call, int begin, int end);

@@ -180,7 +180,7 @@ void fill_row(G* gradient, int classes, float value) {
                   [=](int at, int count) { store(gradient + at, broadcast(value), count); });
 }
 
-// Leaves what reduce_rows and backward need of a row.
+// Leaves what the reduction and backward need of a row.
 inline void report_row(const Forward& call, const Constants& constants, float loss, float mass,
                        float confidence, int number, RowState& state) {
   state.loss = confidence * loss;

@@ -1,4 +1,4 @@
-// What follows the fused pass on a CPU: the sum over rows, and backward's multiplication.
+// What follows the fused pass on a CPU: writing the loss, and backward's multiplication.
 #pragma once
 
 #include "row.h"
@@ -6,7 +6,8 @@
 namespace softtarget::cpu {
 namespace {
 
-void reduce_rows(const Forward& call, const RowState* rows, double expected_divisor) {
+void write_loss(const Forward& call, const RowState* rows, RowTotals totals,
+                double expected_divisor) {
   const Outputs& outputs = call.outputs;
   const int count = call.batch.rows;
   with_type(outputs.loss_dtype, [&](auto type) {
@@ -15,19 +16,14 @@ void reduce_rows(const Forward& call, const RowState* rows, double expected_divi
       for (int row = 0; row < count; ++row) store(loss + row, broadcast(rows[row].loss), 1);
       return;
     }
-    double total = 0, divisor = 0;
-    for (int row = 0; row < count; ++row) {
-      total += rows[row].loss;
-      divisor += rows[row].share;
-    }
     const bool is_mean = outputs.reduction == Reduction::kMean;
-    if (is_mean) total /= divisor;
-    if (is_mean && divisor != expected_divisor) {
-      const float correction = static_cast<float>(expected_divisor / divisor);
+    if (is_mean && totals.shares != expected_divisor) {
+      const float correction = static_cast<float>(expected_divisor / totals.shares);
       for (int row = 0; row < count; ++row) {
         outputs.factors[row] = weighted(outputs.factors[row], correction);
       }
     }
+    const double total = is_mean ? totals.loss / totals.shares : totals.loss;
     store(loss, broadcast(static_cast<float>(total)), 1);
   });
 }

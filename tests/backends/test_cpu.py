@@ -7,10 +7,10 @@ from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import BACKENDS, native
 from softtarget_ext._ops import transposition
 from tests.support.backends import backend_parameters
-from tests.support.batches import FLOAT_TYPES, class_weights, random_rows
+from tests.support.batches import FLOAT_TYPES, class_weights, loss_and_gradient, random_rows
 from tests.support.comparison import Comparison
 from tests.support.requirements import require
-from tests.support.tables import assert_identical
+from tests.support.tables import assert_identical, each_table
 
 each_instruction_set = pytest.mark.parametrize("backend", backend_parameters("cpu"), indirect=True)
 
@@ -49,6 +49,39 @@ def test_images_whose_pixels_are_runs_of_samples(backend, starts):
     rows = random_rows(index, 2)
     rows.target[100:200] = -100
     comparison.step(rows)
+
+
+@pytest.mark.parametrize("second_start", [8191, 8192])
+def test_runs_that_meet_where_two_blocks_of_rows_do(second_start):
+    index = torch.cat([torch.arange(8192), torch.arange(second_start, second_start + 9000)])
+    criterion = SoftTargetLoss(18_000, 2)
+    criterion(*random_rows(index, 2))
+    assert torch.equal(criterion.visits, index.bincount(minlength=18_000).int())
+
+
+@each_table
+def test_many_blocks_of_rows_give_the_same_bits_on_any_number_of_threads(draws):
+    rows, weight = random_rows(torch.arange(30_000), 3), class_weights(3) / 3
+    rows.target[::7] = -100
+    results, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            criterion = SoftTargetLoss(30_000, 3, draws=draws, weight=weight)
+            results.append(loss_and_gradient(criterion, *rows))
+    finally:
+        torch.set_num_threads(before)
+    assert_identical(*results)
+    plain = loss_and_gradient(torch.nn.CrossEntropyLoss(weight), rows.logits, rows.target)
+    torch.testing.assert_close(results[0], plain, rtol=1e-5, atol=1e-10)
+
+
+def test_the_first_bad_row_of_many_blocks_is_named_and_nothing_is_written():
+    rows, criterion = random_rows(torch.arange(30_000), 2), SoftTargetLoss(30_000, 2)
+    rows.index[9000], rows.target[29_000] = -5, 2
+    with pytest.raises(IndexError, match="index -5 is out of range"):
+        criterion(*rows)
+    assert not criterion.visits.any()
 
 
 @each_instruction_set
