@@ -43,8 +43,9 @@ def _draw(axes: Axes, results: Results) -> None:
         axes.plot(shares, marker="o", markersize=2 + width, linewidth=width, c=colour, label=label)
         if name in ("cpu", "cuda"):
             for point in enumerate(shares):
-                below = {"xytext": (0, -15), "textcoords": "offset points", "ha": "center"}
-                axes.annotate(f"{point[1]:.2f}", point, color=colour, fontsize=9, **below)
+                shift = 8 if point[1] >= 1 else -15  # away from cross-entropy's line
+                beside = {"xytext": (0, shift), "textcoords": "offset points", "ha": "center"}
+                axes.annotate(f"{point[1]:.2f}", point, color=colour, fontsize=9, **beside)
     axes.axhline(1, color="black", linewidth=1, linestyle="--", label="nn.CrossEntropyLoss")
     axes.set_yscale("log", base=2)
     axes.yaxis.set_major_formatter("{x:g}")
