@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.support.docs import ROOT, run_page
+from tests.support.docs import ROOT, python_blocks, run_page
 from tests.support.libraries import needs
 
 from .tiny import VOCABULARY, hf, new_arguments, new_data, new_model, new_tokenizer
@@ -29,6 +29,18 @@ def run_example(tmp_path, monkeypatch, capsys):
 
 def test_the_page_on_transformers():
     run_page("docs/transformers.md")
+
+
+def test_the_readme_trainer(tmp_path):
+    data = new_data()
+    names = {
+        "model": new_model(),
+        "args": new_arguments(tmp_path),
+        "train_set": data["train_dataset"],
+        "collator": data["data_collator"],
+    }
+    python_blocks("README.md")[1].run(names)
+    assert (names["trainer"].criterion.visits == 2).all()
 
 
 def test_the_page_on_language_models(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.support.docs import ROOT, run_page
+from tests.support.docs import ROOT, python_blocks, run_page
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,7 +25,8 @@ def test_the_readme_loop_visits_each_sample_once_an_epoch():
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
     }
-    assert (run_page("README.md", given)["criterion"].visits == 1).all()
+    python_blocks("README.md")[0].run(given)
+    assert (given["criterion"].visits == 1).all()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
