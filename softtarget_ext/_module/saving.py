@@ -65,7 +65,12 @@ class SavedModule(TableModule):
         self._report_label_changes()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key, tensor in self._table.state().items():
-            destination[prefix + key] = compared_when_saved(tensor.detach())
+            # A DTensor is new already. Any operator may give it a cached mesh of the same ranks,
+            # but of another process group.
+            is_sharded = hasattr(tensor, "placements")
+            destination[prefix + key] = compared_when_saved(
+                tensor if is_sharded else tensor.detach()
+            )
 
     def _load_from_state_dict(
         self,

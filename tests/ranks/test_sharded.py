@@ -112,6 +112,13 @@ def test_its_state_is_a_dtensor_over_the_blocks(rank, size):
         shared.visits = alone.visits
 
 
+@on_every_rank
+def test_its_state_keeps_its_own_group_where_another_has_the_same_ranks(rank, size):
+    for group in (dist.new_group(), dist.new_group()):
+        criterion = SoftTargetLoss(9, 5, draws=DRAWS, shard=True, process_group=group)
+        assert criterion.state_dict()["drawn"].device_mesh.get_group() is group
+
+
 @at_sizes(4)
 @on_every_rank
 def test_ranks_that_hold_no_sample(rank, size, tmp_path):
