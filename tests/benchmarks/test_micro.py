@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 
@@ -30,7 +31,9 @@ def short_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("micro")
     command = [sys.executable, "-m", "benchmarks.micro", str(folder), "--device=cpu", "--turns=1"]
     command += ["-k", SMALL, "-p", "no:cacheprovider"]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    # pytest-benchmark times nothing in what it takes for a worker of pytest-xdist.
+    env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
     return folder, Results(json.loads((folder / "cpu.json").read_text())["results"])
 
