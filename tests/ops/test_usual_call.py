@@ -186,7 +186,7 @@ def test_the_usual_call_runs_no_check_in_python_and_gives_the_same_bits(
 
 
 @pytest.mark.parametrize("name", ["logits", "weight", "ema"])
-def test_cuda_declines_rows_of_whole_packs_that_start_inside_one(name):
+def test_emulated_cuda_declines_rows_of_whole_packs_that_start_inside_one(name):
     classes = 12
     criterion = filled_criterion(classes, weight=class_weights(classes))
     arguments = update_arguments(criterion, random_rows([4, 2, 5], classes))
