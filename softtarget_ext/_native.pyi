@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import type_check_only
 
 from torch import Tensor
 
@@ -12,21 +13,11 @@ def instruction_sets() -> list[str]: ...
 def ask_for_huge_pages(address: int, nbytes: int, /) -> None: ...
 def is_usual_transposition(tensor: Tensor, /) -> bool: ...
 
-class CpuKernels:
-    def __init__(
-        self, instruction_set: str, parallel_for: int, tiles_short_rows: bool, /
-    ) -> None: ...
+# The methods that both classes of kernels have.
+@type_check_only
+class _Kernels:
     def usual_forward(self, *operands: object) -> UsualResult | None: ...
     def usual_backward(self, *operands: object) -> Tensor | None: ...
-    def dense_pass(
-        self,
-        batch: Batch,
-        table: DenseTensors,
-        rule: Rule,
-        record: bool,
-        outputs: Outputs | None,
-        /,
-    ) -> None: ...
     def sampled_pass(
         self,
         batch: Batch,
@@ -37,18 +28,30 @@ class CpuKernels:
         outputs: Outputs | None,
         /,
     ) -> None: ...
-    def transpose(self, source: Tensor, result: Tensor, /) -> None: ...
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors, /) -> None: ...
     def backward(
         self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor, /
     ) -> None: ...
 
+class CpuKernels(_Kernels):
+    def __init__(
+        self, instruction_set: str, parallel_for: int, tiles_short_rows: bool, /
+    ) -> None: ...
+    def dense_pass(
+        self,
+        batch: Batch,
+        table: DenseTensors,
+        rule: Rule,
+        record: bool,
+        outputs: Outputs | None,
+        /,
+    ) -> None: ...
+    def transpose(self, source: Tensor, result: Tensor, /) -> None: ...
+
 def cuda_probe(device: int, /) -> str: ...
 
-class CudaKernels:
+class CudaKernels(_Kernels):
     def __init__(self, current_stream: Callable[[int], int], /) -> None: ...
-    def usual_forward(self, *operands: object) -> UsualResult | None: ...
-    def usual_backward(self, *operands: object) -> Tensor | None: ...
     def dense_pass(
         self,
         batch: Batch,
@@ -58,17 +61,3 @@ class CudaKernels:
         outputs: Outputs | None,
         /,
     ) -> bool: ...  # False, with nothing launched, if an input starts inside a pack
-    def sampled_pass(
-        self,
-        batch: Batch,
-        table: SampledTensors,
-        rule: Rule,
-        seeds: Tensor,
-        updates: Updates | None,
-        outputs: Outputs | None,
-        /,
-    ) -> None: ...
-    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors, /) -> None: ...
-    def backward(
-        self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor, /
-    ) -> None: ...

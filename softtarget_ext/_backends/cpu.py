@@ -2,22 +2,22 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .. import _compat
-from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
+from .._operands import Batch, DenseTensors, Outputs, Rule
 from . import native
-from .interface import Unavailable, UsualResult
+from .interface import Unavailable
+from .native_backend import NativeBackend
 
 if TYPE_CHECKING:
     from .._native import CpuKernels
 
 
-class CpuBackend:
+class CpuBackend(NativeBackend):
     device_type: str | None = "cpu"
 
     def __init__(self, instruction_set: str | None = None, tiles_short_rows: bool = True) -> None:
@@ -41,34 +41,9 @@ class CpuBackend:
     ) -> None:
         self._kernels.dense_pass(batch, table, rule, record, outputs)
 
-    def sampled_pass(
-        self,
-        batch: Batch,
-        table: SampledTensors,
-        rule: Rule,
-        seeds: Tensor,
-        updates: Updates | None,
-        outputs: Outputs | None,
-    ) -> None:
-        self._kernels.sampled_pass(batch, table, rule, seeds, updates, outputs)
-
-    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
-        self._kernels.commit(samples, updates, table)
-
-    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
-        self._kernels.backward(gradient, factors, upstream, result)
-
     def transpose(self, source: Tensor, result: Tensor) -> None:
         """Write ``source.mT`` to ``result``. The other back ends leave this to torch."""
         self._kernels.transpose(source, result)
-
-    @functools.cached_property
-    def usual_forward(self) -> Callable[..., UsualResult | None]:
-        return self._kernels.usual_forward
-
-    @functools.cached_property
-    def usual_backward(self) -> Callable[..., Tensor | None]:
-        return self._kernels.usual_backward
 
     @functools.cached_property
     def _kernels(self) -> "CpuKernels":

@@ -1,23 +1,22 @@
 """The ``cuda`` back end: the kernels in ``csrc/cuda``, on the current stream."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from .. import _compat
-from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
+from .._operands import Batch, DenseTensors, Outputs, Rule
 from . import native
 from .alignment import aligned
-from .interface import Unavailable, UsualResult
+from .interface import Unavailable
+from .native_backend import NativeBackend
 
 if TYPE_CHECKING:
     from .._native import CudaKernels
 
 
-class CudaBackend:
+class CudaBackend(NativeBackend):
     device_type: str | None = "cuda"
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
@@ -44,31 +43,6 @@ class CudaBackend:
             raise RuntimeError("the allocator returned memory that is not aligned to 16 bytes")
         if record and aligned_table.ema is not table.ema:
             table.ema.copy_(aligned_table.ema)
-
-    def sampled_pass(
-        self,
-        batch: Batch,
-        table: SampledTensors,
-        rule: Rule,
-        seeds: Tensor,
-        updates: Updates | None,
-        outputs: Outputs | None,
-    ) -> None:
-        self._kernels.sampled_pass(batch, table, rule, seeds, updates, outputs)
-
-    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
-        self._kernels.commit(samples, updates, table)
-
-    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
-        self._kernels.backward(gradient, factors, upstream, result)
-
-    @functools.cached_property
-    def usual_forward(self) -> Callable[..., UsualResult | None]:
-        return self._kernels.usual_forward
-
-    @functools.cached_property
-    def usual_backward(self) -> Callable[..., Tensor | None]:
-        return self._kernels.usual_backward
 
     @functools.cached_property
     def _kernels(self) -> "CudaKernels":
