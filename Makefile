@@ -7,13 +7,16 @@ RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc -type f)
 CPP_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint bench wheel gpu-check clean
+.PHONY: demo test sweep lint bench wheel gpu-check clean
 
 demo: $(VENV)/has-demo
 	$(RUN) python examples/demo.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(RUN) python -m pytest -n 2 $(ARGS)
+	$(RUN) python -m pytest -n 2 -m "not sweep" $(ARGS)
+
+sweep: $(VENV)/has-test
+	$(RUN) python -m pytest -n 2 -m sweep $(ARGS)
 
 lint: $(VENV)/has-test
 	$(RUN) ruff check

@@ -1,4 +1,4 @@
-"""The ``backend`` and ``world`` fixtures, the ``gpu`` marker, and one seed for every test."""
+"""The ``backend`` and ``world`` fixtures, the markers, and one seed for every test."""
 
 import os
 
@@ -16,6 +16,7 @@ from tests.support.world import World
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "sweep: exhaustive and slow, so left to `make sweep`")
 
 
 def pytest_make_parametrize_id(val):
