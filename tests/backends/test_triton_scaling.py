@@ -76,5 +76,5 @@ def test_backward_scales_each_class_once(backend, monkeypatch, rows, classes, dt
 
 @pytest.mark.parametrize("classes", [10, 1000, 50_257])
 def test_backward_starts_few_programs(backend, classes):
-    rows, tile = 32_768, tiles.scale_tile(classes, vector=4)
+    rows, tile = 32_768, tiles.scale_tile(classes, classes, vector=4)
     assert math.ceil(rows / tile.rows_per_program(rows)) <= 1024

@@ -13,6 +13,24 @@ from ..interface import Unavailable, decline
 
 
 class TritonBackend:
+    """Compiles a variant of each kernel at its first use. A variant depends on these alone:
+
+    - The dense pass: the class count, the logits' type, the kind of target (labels, probabilities
+      or none), and whether there are class weights.
+    - The sampled pass: the same four, the number of draws, the logits' row stride, and whether
+      logits, gradient and probabilities start equally far past a 16-byte boundary (up to 8,192
+      classes, on one). Tensors that start where their allocations do always agree.
+    - Linking a dense pass's repeated samples: whether the target is labels.
+    - Committing: the number of draws.
+    - Reducing the loss: its type.
+    - Backward: the class count, the row stride, the three types, and the alignment, up to 16
+      bytes, that gradient and result share.
+
+    The row count only chooses: over 4,096 rows are linked and committed by other kernels, and a
+    single row's stride is the class count. The table's size, the other options, the label check,
+    recording and whether outputs are wanted are run-time arguments.
+    """
+
     device_type: str | None = "cuda"
     usual_forward = usual_backward = staticmethod(decline)
 

@@ -14,7 +14,7 @@ NO_ROW = tl.constexpr(-1)
 class KernelBatch(NamedTuple):
     """With neither labels nor probabilities, the pass observes."""
 
-    logits: tl.tensor  # [rows, classes]
+    logits: tl.tensor  # [rows, classes], in the sampled pass with a row stride
     labels: tl.tensor  # [rows], or None
     probabilities: tl.tensor  # [rows, classes], or None
     samples: tl.tensor  # [rows]
@@ -72,19 +72,26 @@ def is_below(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_offset(rows: Rows, CLASSES: tl.constexpr) -> tl.tensor:
-    """Where each row starts in a [rows, classes] tensor, which may have over 2**31 elements."""
-    return rows.row.to(tl.int64) * CLASSES
+def row_offset(row: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    """Where each row starts in a tensor that may have over 2**31 elements."""
+    return row.to(tl.int64) * STRIDE
 
 
 @triton.jit
 def gather_inputs(
-    batch: KernelBatch, rule: KernelRule, offset: tl.tensor, column: tl.tensor, mask: tl.tensor
+    batch: KernelBatch,
+    rule: KernelRule,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    TILE: tl.constexpr,
 ) -> Inputs:
-    """Any classes of the rows that start at ``offset``, one at a time."""
+    """Any classes of the rows, one at a time."""
+    offset = row_offset(row, TILE.stride)
     probabilities = 0.0
     if batch.probabilities is not None:
-        probabilities = tl.load(batch.probabilities + offset + column, mask, other=0.0)
+        row_start = batch.probabilities + row_offset(row, TILE.classes)
+        probabilities = tl.load(row_start + column, mask, other=0.0)
     weight = 1.0
     if rule.weight is not None:
         weight = tl.load(rule.weight + column, mask, other=0.0)

@@ -164,7 +164,7 @@ def _load(
     CLASSES: tl.constexpr,
 ) -> RawChunk:
     mask = rows.is_counted & (column < CLASSES)
-    offset = row_offset(rows, CLASSES) + column
+    offset = row_offset(rows.row, CLASSES) + column
     logits = tl.load(batch.logits + offset, mask)
     # Read in burn-in too: waiting for the visit count would add a memory latency to every row.
     stored = tl.load(table.ema + rows.sample * CLASSES + column, mask)
@@ -243,7 +243,7 @@ def _write(
     if outputs.is_wanted != 0:
         gradient = gradient_at(visit, result, chunk, exp, outputs.terms.gradient_scale)
         store_float(
-            outputs.gradient + row_offset(rows, CLASSES) + chunk.column,
+            outputs.gradient + row_offset(rows.row, CLASSES) + chunk.column,
             tl.where(rows.is_counted, gradient, 0.0),
             (rows.row != NO_ROW) & is_class,
         )

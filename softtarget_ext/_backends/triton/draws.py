@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .batch import KernelBatch, Rows, gather_inputs, is_below, row_offset, smoothed_label
+from .batch import KernelBatch, Rows, gather_inputs, is_below, smoothed_label
 from .floats import exp_of, weighted
 from .lane_sums import Masses, RowSums
 from .old_draws import OldDraws, sorted_draw
@@ -154,7 +154,7 @@ def _draw_dense(
         column = member // TILE.group_width * TILE.block + member % TILE.group_width
         column += group[:, :, None] * TILE.group_width
         is_class = mask[:, :, None] & is_below(column, TILE.classes)
-        mass = _dense_mass(batch, rule, rows, result, plan, column, is_class, TILE.classes)
+        mass = _dense_mass(batch, rule, rows, result, plan, column, is_class, TILE)
         units = (mass * (zoom * _UNITS)[:, :, None]).to(tl.int32)
         # Rounding can put the point past the group's end, where there may be no mass. So take the
         # last class that has mass and starts at or before the point.
@@ -173,13 +173,13 @@ def _dense_mass(
     plan: DrawPlan,
     column: tl.tensor,  # [rows, m, n]
     mask: tl.tensor,
-    CLASSES: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    inputs = gather_inputs(batch, rule, in_3d(row_offset(rows, CLASSES)), column, mask)
+    inputs = gather_inputs(batch, rule, in_3d(rows.row), column, mask, TILE)
     mass = in_3d(plan.of_exp) * exp_of(inputs.logits - in_3d(result.largest))
     if batch.labels is not None or batch.probabilities is not None:
         label = smoothed_label(
-            batch, rule, in_3d(rows.label), column, inputs.probabilities, CLASSES
+            batch, rule, in_3d(rows.label), column, inputs.probabilities, TILE.classes
         )
         mass += in_3d(plan.of_label) * tl.maximum(label, 0.0)
     return tl.where(mask, mass, 0.0)

@@ -99,8 +99,9 @@ def sampled_pass(
     vector = tiles.vector_width(
         logits, kernel_batch.probabilities, kernel_outputs.gradient, is_plain=is_plain
     )
+    stride, draws = tiles.row_stride(logits), table.drawn.shape[1]
     signatures.sampled_variant(
-        classes, table.drawn.shape[1], vector, logits.dtype, target_dtype, has_weight
+        classes, stride, draws, vector, logits.dtype, target_dtype, has_weight
     ).launch(
         device,
         rows,
@@ -144,7 +145,7 @@ def backward(gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor
     source, destination, size = gradient.data_ptr(), result.data_ptr(), gradient.itemsize
     vector = math.gcd(tiles.ACCESS_BYTES // size, source // size, destination // result.itemsize)
     variant = signatures.scale_variant(
-        classes, vector, gradient.dtype, upstream.dtype, result.dtype
+        classes, tiles.row_stride(gradient), vector, gradient.dtype, upstream.dtype, result.dtype
     )
     rows_per_program = variant.constants["TILE"].rows_per_program(rows)
     scaling = Scaling(factors, upstream, upstream.dim(), rows, source == destination)

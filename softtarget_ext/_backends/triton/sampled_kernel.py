@@ -73,7 +73,7 @@ def sampled_rows(
     else:
         column = edge_columns(TILE) + tl.full(rows.row.shape, 0, tl.int32)
         is_class = rows.is_counted & (column < TILE.classes)
-        edges = gather_inputs(batch, rule, row_offset(rows, TILE.classes), column, is_class)
+        edges = gather_inputs(batch, rule, rows.row, column, is_class, TILE)
     visits = tl.load(table.visits + rows.sample, rows.is_counted, other=0)
     seed = tl.load(seeds + rows.row, rows.is_counted, other=0)
     tl.device_assert(visits >= 0, "SoftTarget: the table is damaged: visits must not be negative")
@@ -126,7 +126,7 @@ def _load_sparse_classes(
     """The classes of the old draws and the label, each with its whole average and target."""
     CLASSES: tl.constexpr = TILE.classes
     is_sparse = old.is_draw | old.is_label
-    inputs = gather_inputs(batch, rule, row_offset(rows, CLASSES), old.column, is_sparse)
+    inputs = gather_inputs(batch, rule, rows.row, old.column, is_sparse, TILE)
     return make_chunk(
         visit,
         column=old.column,
@@ -180,7 +180,7 @@ def _finish_outputs(
     exp = exp_of(sparse.logits - result.largest)
     # Slots of one class store the same bits. Adding to the sweep's value would round twice.
     store_float(
-        outputs.gradient + row_offset(rows, TILE.classes) + sparse.column,
+        outputs.gradient + row_offset(rows.row, TILE.stride) + sparse.column,
         gradient_at(visit, result, sparse, exp, outputs.terms.gradient_scale),
         is_sparse,
     )

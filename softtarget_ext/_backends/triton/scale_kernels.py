@@ -97,10 +97,11 @@ def _scale_tile(
 ) -> None:
     """A row's body is its whole vectors. The classes before and after it are taken one by one."""
     VECTOR: tl.constexpr = TILE.vector
-    row_start = row.to(tl.int64) * TILE.classes
+    HAS_EDGES: tl.constexpr = TILE.classes % VECTOR != 0 or TILE.stride % VECTOR != 0
+    row_start = row.to(tl.int64) * TILE.stride
     body_start = row_start
     body_size = TILE.classes
-    if TILE.classes % VECTOR != 0:
+    if HAS_EDGES:
         body_start = (row_start + (VECTOR - 1)) // VECTOR * VECTOR
         head_size = (body_start - row_start).to(tl.int32)
         body_size = tl.maximum(TILE.classes - head_size, 0) // VECTOR * VECTOR
@@ -113,6 +114,6 @@ def _scale_tile(
         is_body = mask & (column < body_size)
         values = to_float32(tl.load(gradient + body_start + column, is_body))
         store_float(result + body_start + column, factor * values, is_body)
-    if TILE.classes % VECTOR != 0:
+    if HAS_EDGES:
         tl.debug_barrier()  # several threads may hold one class, and all have read it
         store_float(result + row_start + edge, factor * at_edges, is_edge)

@@ -100,6 +100,7 @@ def dense_variant(
 @functools.cache
 def sampled_variant(
     classes: int,
+    stride: int,
     draws: int,
     vector: int,
     dtype: torch.dtype,
@@ -115,7 +116,7 @@ def sampled_variant(
         "outputs": _outputs_type(dtype, width=1),
     }
     is_plain = is_plain_call(target_dtype, has_weight)
-    tile = sampled_tile(classes, draws, vector, is_plain, IS_INTERPRETED)
+    tile = sampled_tile(classes, stride, draws, vector, is_plain, IS_INTERPRETED)
     # With more, one long row would fill a multiprocessor, which then idles at every barrier.
     registers = 128 if is_plain else None
     return Variant(
@@ -151,7 +152,12 @@ def reduce_variant(loss_dtype: torch.dtype) -> Variant:
 
 @functools.cache
 def scale_variant(
-    classes: int, vector: int, gradient: torch.dtype, upstream: torch.dtype, result: torch.dtype
+    classes: int,
+    stride: int,
+    vector: int,
+    gradient: torch.dtype,
+    upstream: torch.dtype,
+    result: torch.dtype,
 ) -> Variant:
     types = {
         "gradient": Pointer(gradient, vector),
@@ -165,7 +171,7 @@ def scale_variant(
         ),
         "rows_per_program": "i32",
     }
-    tile = scale_tile(classes, vector)
+    tile = scale_tile(classes, stride, vector)
     return Variant(scale_rows, types, {"TILE": tile}, warps=tile.warps)
 
 

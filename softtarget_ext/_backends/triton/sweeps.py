@@ -35,7 +35,7 @@ class Written(NamedTuple):
 
 @triton.jit
 def load_short_row(batch: KernelBatch, rule: KernelRule, rows: Rows, TILE: tl.constexpr) -> Inputs:
-    logits = batch.logits + row_offset(rows, TILE.classes)
+    logits = batch.logits + row_offset(rows.row, TILE.stride)
     window = window_at(tl.cast(0, tl.int32), shift_of(logits, TILE), TILE)
     vectors = to_float32(load_vectors(logits, window, rows.is_counted, TILE))
     return _read_window(batch, rule, rows, window, vectors, float("-inf"), TILE)
@@ -53,7 +53,7 @@ def sum_short_row(
 def sum_long_row(
     batch: KernelBatch, rule: KernelRule, rows: Rows, edges: Inputs, TILE: tl.constexpr
 ) -> RowSums:
-    logits = batch.logits + row_offset(rows, TILE.classes)
+    logits = batch.logits + row_offset(rows.row, TILE.stride)
     shift = shift_of(logits, TILE)
     lanes = empty_lane_sums(TILE.rows, TILE.block)
     start = 0
@@ -83,7 +83,7 @@ def write_short_row(
     inputs: Inputs,
     TILE: tl.constexpr,
 ) -> Written:
-    gradient = outputs.gradient + row_offset(rows, TILE.classes)
+    gradient = outputs.gradient + row_offset(rows.row, TILE.stride)
     window = window_at(tl.cast(0, tl.int32), shift_of(gradient, TILE), TILE)
     values, lanes = _differentiate(
         batch, rule, outputs, rows, visit, result, inputs, _nothing_written(inputs.logits), TILE
@@ -106,8 +106,8 @@ def write_long_row(
     edges: Inputs,
     TILE: tl.constexpr,
 ) -> Written:
-    logits = batch.logits + row_offset(rows, TILE.classes)
-    gradient = outputs.gradient + row_offset(rows, TILE.classes)
+    logits = batch.logits + row_offset(rows.row, TILE.stride)
+    gradient = outputs.gradient + row_offset(rows.row, TILE.stride)
     is_row = rows.row != NO_ROW
     shift = shift_of(logits, TILE)
     lanes = _nothing_written(tl.full((TILE.rows, TILE.block), 0, tl.float32))
@@ -152,7 +152,7 @@ def _read_window(
     lane = tl.arange(0, TILE.block)[None, :]
     probabilities = 0.0
     if batch.probabilities is not None:
-        row_start = batch.probabilities + row_offset(rows, TILE.classes)
+        row_start = batch.probabilities + row_offset(rows.row, TILE.classes)
         probabilities = load_vectors(row_start, window, rows.is_counted, TILE)
     weight = 1.0
     if rule.weight is not None:  # one class at a time, since no shift suits every row

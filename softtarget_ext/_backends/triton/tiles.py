@@ -41,6 +41,7 @@ class Tile:
 class SampledTile(Tile):
     """``windows.py`` explains vectors and edges, and ``draws.py`` the groups."""
 
+    stride: int  # between the rows of the logits, and of the gradient
     vector: int  # classes in one access
     edge: int  # classes peeled off each end of a long row; 0 for a short one
     lane_capacity: int  # a power of 2 that is at least the number of classes in a lane
@@ -57,6 +58,7 @@ class SampledTile(Tile):
 class ScaleTile(Tile):
     """Backward's tile. A program takes several of them in turn."""
 
+    stride: int  # between the rows of the gradient, and of the result
     vector: int  # classes in one access
     max_rows: int  # of a program
 
@@ -75,11 +77,13 @@ def dense_tile(classes: int, is_interpreted: bool = False) -> Tile:
     return Tile(classes=classes, rows=rows, block=block, warps=warps)
 
 
-def scale_tile(classes: int, vector: int) -> ScaleTile:
+def scale_tile(classes: int, stride: int, vector: int) -> ScaleTile:
     block = min(max(_MIN_BLOCK, next_power_of_2(classes)), _SCALE_TILE_SIZE)
     # With more rows, their factors would pass through shared memory.
     rows = min(_SCALE_TILE_SIZE // block, 64)
-    return ScaleTile(classes=classes, rows=rows, block=block, warps=8, vector=vector, max_rows=128)
+    return ScaleTile(
+        classes=classes, rows=rows, block=block, warps=8, stride=stride, vector=vector, max_rows=128
+    )
 
 
 def is_plain_call(target_dtype: torch.dtype | None, has_weight: bool) -> bool:
@@ -88,7 +92,7 @@ def is_plain_call(target_dtype: torch.dtype | None, has_weight: bool) -> bool:
 
 
 def sampled_tile(
-    classes: int, draws: int, vector: int, is_plain: bool, is_interpreted: bool = False
+    classes: int, stride: int, draws: int, vector: int, is_plain: bool, is_interpreted: bool = False
 ) -> SampledTile:
     slots = next_power_of_2(draws + 1)
     if classes <= MAX_SAMPLED_CLASSES_IN_REGISTERS[is_plain]:
@@ -110,6 +114,7 @@ def sampled_tile(
         rows=rows,
         block=block,
         warps=warps,
+        stride=stride,
         vector=vector,
         edge=_MAX_VECTOR if classes > block else 0,
         lane_capacity=next_power_of_2(divide_up(classes, block)),
@@ -123,23 +128,30 @@ def sampled_tile(
     )
 
 
+def row_stride(matrix: Tensor) -> int:
+    """With fewer than two rows, torch may give a contiguous matrix any stride."""
+    rows, classes = matrix.shape
+    return matrix.stride(0) if rows > 1 else classes
+
+
 def vector_width(logits: Tensor, *others: Tensor | None, is_plain: bool) -> int:
     """How many classes the sampled pass can access at once in these [rows, classes] tensors.
 
     It is 1 unless their rows all start equally far past a vector boundary, as whole tensors' do.
     """
-    classes = logits.shape[1]
+    classes, stride = logits.shape[1], row_stride(logits)
     # A thread must hold the same classes of logits and gradient, or every chunk would pass
     # through shared memory. So float16, whose gradient is float32, is read 8 bytes at a time.
     vector = ACCESS_BYTES // gradient_dtype(logits).itemsize
     shift = logits.data_ptr() // logits.itemsize
     if classes <= MAX_SAMPLED_CLASSES_IN_REGISTERS[is_plain]:
         # The block has no room to shift a short row, so every row must start on a boundary.
-        vector, shift = math.gcd(vector, classes), 0
+        vector, shift = math.gcd(vector, classes, stride), 0
     for tensor in (logits, *others):
         if tensor is not None:
             width = min(vector, ACCESS_BYTES // tensor.itemsize)
-            if (tensor.data_ptr() // tensor.itemsize - shift) % width:
+            start = tensor.data_ptr() // tensor.itemsize
+            if (start - shift) % width or (row_stride(tensor) - stride) % width:
                 return 1
     return vector
 

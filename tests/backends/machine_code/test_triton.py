@@ -95,7 +95,7 @@ def test_the_calls_cover_every_tile_and_every_combination_of_types():
 
 def test_class_boundaries_are_where_the_code_path_changes():
     def path(classes):
-        dense, sampled = dense_tile(classes), sampled_tile(classes, 16, 1, is_plain=True)
+        dense, sampled = dense_tile(classes), sampled_tile(classes, classes, 16, 1, is_plain=True)
         return dense.rows > 1, classes <= dense.block, classes <= sampled.block
 
     # The dense tile also depends on the class count modulo 4, so each step keeps that.
@@ -223,11 +223,22 @@ def test_sampled_nvidia_code(compiler, call, architecture, tmp_path):
         assert (64 if call.dtype is float16 else 128) in code.access_bits("LDG")
         assert call.target == "none" or 128 in code.access_bits("STG")
     if call == USUAL_CALL:
-        assert code.registers * 32 * sampled.warps <= 65_536 // 2, "two programs must fit at once"
-        # Each sweep loads its first window, and then one in its loop.
-        accesses_per_window = tile.block // (8 * 32 * sampled.warps)
-        assert sampled.assembly.count("ld.global.v4.") == 2 * 2 * accesses_per_window
-        assert sampled.assembly.count("st.global.cs.v4.") == accesses_per_window
+        check_both_sweeps_are_wide(sampled, code)
+
+
+def check_both_sweeps_are_wide(sampled, code):
+    assert code.registers * 32 * sampled.warps <= 65_536 // 2, "two programs must fit at once"
+    # Each sweep loads its first window, and then one in its loop.
+    accesses_per_window = sampled.constants["TILE"].block // (8 * 32 * sampled.warps)
+    assert sampled.assembly.count("ld.global.v4.") == 2 * 2 * accesses_per_window
+    assert sampled.assembly.count("st.global.cs.v4.") == accesses_per_window
+
+
+def test_padded_rows_of_an_odd_vocabulary_take_wide_accesses(compiler, tmp_path):
+    builds = compiler(triton_compiler.build, USUAL_CALL._replace(stride=50_264), NVIDIA["sm_90"])
+    code = read_without_spills(builds, tmp_path)
+    check_both_sweeps_are_wide(builds["sampled_rows"], code["sampled_rows"])
+    assert 128 in code["scale_rows"].access_bits("LDG") & code["scale_rows"].access_bits("STG")
 
 
 def test_misaligned_rows_take_no_wide_accesses(compiler, tmp_path):

@@ -13,6 +13,8 @@ from unittest import mock
 import torch
 
 from softtarget_ext import SoftTargetLoss, _backends, _compat
+from softtarget_ext._operands import Batch, Outputs, Rule, SampledTensors
+from softtarget_ext._options import Options
 
 
 class Call(NamedTuple):
@@ -23,6 +25,7 @@ class Call(NamedTuple):
     draws: int | None = None
     rows: int = 3
     reduction: str = "mean"
+    stride: int | None = None  # of padded rows
 
 
 class Build(NamedTuple):
@@ -157,8 +160,23 @@ def _launches(call, offset=0):
         mock.patch.object(Variant, "prepare"),
         mock.patch.object(Variant, "launch", autospec=True) as launch,
     ):
-        _step(call, offset)
+        if call.stride:
+            _padded_step(call)
+        else:
+            _step(call, offset)
     return [(launched.args[0], launched.args[3:]) for launched in launch.call_args_list]
+
+
+def _padded_step(call):
+    """As the fused head calls the back end: the gradient overwrites the logits."""
+    rows, backend = call.rows, _backends.BACKENDS["triton"]
+    logits = torch.zeros(rows, call.stride, dtype=call.dtype)[:, : call.classes]
+    index, counts = torch.arange(rows), torch.zeros(rows, dtype=torch.int32)
+    table = SampledTensors(counts.new_zeros(rows, call.draws), counts)
+    outputs = Outputs(torch.zeros(rows), logits, torch.zeros(2, rows))
+    rule = Rule(torch.zeros(2), None, Options(reduction="none"))
+    backend.sampled_pass(Batch(logits, index, index), table, rule, index, None, outputs)
+    backend.backward(logits, outputs.factors, outputs.loss, logits)
 
 
 def _step(call, offset=0):
