@@ -150,14 +150,43 @@ def test_leading_dimensions_strides_and_no_bias(draws):
 
 
 @each_table
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [0, 4])
-def test_a_wholly_ignored_batch_gives_zero_gradients(draws, reduction, rows):
+def test_a_wholly_ignored_batch_gives_zero_gradients(draws, reduction, dtype, rows):
     criterion = filled_criterion(draws=draws, reduction=reduction)
-    problem = make_problem(index=[-1] * rows)
+    problem = make_problem(dtype, index=[-1] * rows)
     problem.target[:], problem.input.data[:] = -100, math.nan
     with table_unchanged(criterion):
-        gradients = torch.autograd.grad(fused(criterion, problem).sum(), problem.leaves)
+        loss = fused(criterion, problem).sum() / (problem.target != -100).sum()
+        gradients = torch.autograd.grad(loss, problem.leaves)
+    assert_identical(gradients, tuple(map(torch.zeros_like, problem.leaves)))
+
+
+@each_table
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("upstream", [math.inf, math.nan])
+@pytest.mark.parametrize("mode", ["eager", "retained", "evaluation", "captured"])
+def test_an_ignored_row_has_no_gradient_whatever_comes_from_upstream(
+    monkeypatch, draws, reduction, upstream, mode
+):
+    monkeypatch.setattr(chunks, "is_capturing", lambda device: mode == "captured")
+    criterion = filled_criterion(draws=draws, reduction=reduction).train(mode != "evaluation")
+    problem = make_problem()
+    loss = (upstream * fused(criterion, problem)).sum()
+    (gradient,) = torch.autograd.grad(loss, problem.input, retain_graph=mode == "retained")
+    assert (gradient == 0).all(1).tolist() == (problem.target == -100).tolist()
+
+
+def test_a_compiled_step_on_a_wholly_ignored_batch_gives_zero_gradients():
+    criterion, problem = filled_criterion(draws=DRAWS, reduction="sum"), make_problem()
+    problem.target[:] = -100
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(problem):
+        return fused(criterion, problem) / (problem.target != -100).sum()
+
+    gradients = torch.autograd.grad(step(problem), problem.leaves)
     assert_identical(gradients, tuple(map(torch.zeros_like, problem.leaves)))
 
 

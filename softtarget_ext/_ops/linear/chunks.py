@@ -154,7 +154,7 @@ def _reduce(
 ) -> None:
     reduction = rule.options.reduction
     outputs.loss.copy_(losses if reduction == "none" else losses.sum())
-    outputs.scale.fill_(1)
+    outputs.scale.copy_(counted.any())
     if reduction == "mean":
         divisor = (confidences if rule.weight is None else confidences * rule.weight[labels]).sum()
         outputs.loss.div_(divisor)

@@ -69,13 +69,16 @@ class _HeadFunction(torch.autograd.Function):
         _, *constants = outputs
         ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)  # or backward would be handed a weight's worth of zeros
-        ctx.save_for_backward(outputs.scale, *(tensors if ctx.recomputes else _gradients(outputs)))
+        labels = tensors[3]
+        is_ignored = labels == keywords["ignore_index"]
+        saved = tensors if ctx.recomputes else _gradients(outputs)
+        ctx.save_for_backward(outputs.scale, is_ignored, *saved)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         refuse_spent_graph(ctx)
-        scale, *saved = ctx.saved_tensors
+        scale, is_ignored, *saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "linear() does not support double backward (create_graph=True): compute the "
@@ -83,7 +86,8 @@ class _HeadFunction(torch.autograd.Function):
             )
         if upstream is None:
             return (None,) * int(ctx.input_count)
-        factor = upstream * scale
+        # Upstream is infinite where the loss was divided by its count of 0 labels.
+        factor = (upstream * scale).where(scale != 0, 0)
         if ctx.recomputes:
             *operands, _no_upstream = saved
             factors = factor.expand(len(operands[0]))
@@ -93,6 +97,8 @@ class _HeadFunction(torch.autograd.Function):
             # A second buffer of the weight's size would undo much of the saving.
             ctx.is_spent = not (_compat.is_intercepted() or _compat.is_graph_retained())
             gradients = [each.mul_(factor) if ctx.is_spent else each * factor for each in saved]
+            if ctx.needs[0]:
+                gradients[0].masked_fill_(is_ignored[:, None], 0)
         results = [
             gradient.to(dtype) if is_needed else None
             for gradient, dtype, is_needed in zip(gradients, ctx.dtypes, ctx.needs, strict=True)
