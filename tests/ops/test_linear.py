@@ -137,6 +137,24 @@ def test_the_weights_gradient_is_rounded_once():
     assert_identical(weight.grad, torch.tensor([[-1500], [1500]]).bfloat16())
 
 
+@pytest.mark.parametrize(
+    ("dtype", "capability", "accumulates_in_float16", "expected"),
+    [
+        (torch.bfloat16, (7, 5), False, False),
+        (torch.bfloat16, (8, 0), True, True),
+        (torch.float16, (7, 5), False, True),
+        (torch.float16, (9, 0), True, False),
+    ],
+)
+def test_a_float32_result_is_asked_of_cublas_only_where_torch_allows_it(
+    monkeypatch, dtype, capability, accumulates_in_float16, expected
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    matmul = torch.backends.cuda.matmul
+    monkeypatch.setattr(matmul, "allow_fp16_accumulation", accumulates_in_float16)
+    assert chunks._has_float32_result(dtype, torch.device("cuda", 0)) is expected
+
+
 @each_table
 def test_leading_dimensions_strides_and_no_bias(draws):
     criterion = filled_criterion(draws=draws, reduction="none")

@@ -138,10 +138,19 @@ def _outputs_over(logits: Tensor, like: Tensor) -> Outputs:
 def _accumulate(total: Tensor, left: Tensor, right: Tensor, scale: float, is_first: bool) -> None:
     """``total += scale * left @ right``, with no rounding to a 16-bit type."""
     beta = 0 if is_first else 1  # 0 ignores what the memory holds, and saves zeroing it
-    if total.is_cuda and left.dtype is not total.dtype:
+    if left.dtype is not total.dtype and _has_float32_result(left.dtype, left.device):
         torch.addmm(total, left, right, total.dtype, beta=beta, alpha=scale, out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=scale)
+
+
+def _has_float32_result(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether torch can multiply 16-bit matrices into a float32 one, with no wider copy of them."""
+    if device.type != "cuda":
+        return False
+    if dtype is torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _reduce(
