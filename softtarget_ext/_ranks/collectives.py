@@ -55,8 +55,8 @@ class Collectives:
     def all_gather(self, own: Tensor) -> Tensor:
         """Every rank's vector, one to a row."""
         gathered = own.new_empty(self.size * len(own))
-        # The name in torch 2.11 is deprecated by 2.14.
-        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        # torch 2.11 has only the second name, which later versions deprecate and may remove.
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         self._wait(gather(gathered, own, self._group, async_op=True))
         return gathered.view(self.size, -1)
 

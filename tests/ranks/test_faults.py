@@ -226,3 +226,12 @@ def test_no_checksum_follows_a_compiled_read(rank, size, kind, compiler):
         shared.visits.add_(0)
         shared(*draw(9, rank))
         checksum.assert_called()
+
+
+@at_sizes(2)
+@on_every_rank
+def test_the_exchange_needs_no_deprecated_name_of_torch(rank, size):
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    with mock.patch.dict(vars(dist), all_gather_single=gather):
+        vars(dist).pop("all_gather_into_tensor", None)
+        trained_pair(rank, size)
