@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -10,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 from softtarget_ext import SoftTargetLoss, SoftTargetWarning
-from softtarget_ext._ops.linear import chunks
+from softtarget_ext._ops.linear import chunks, operator
 from tests.support.batches import CLASSES, class_weights
 from tests.support.tables import (
     DRAWS,
@@ -150,8 +152,8 @@ def test_a_float32_result_is_asked_of_cublas_only_where_torch_allows_it(
     monkeypatch, dtype, capability, accumulates_in_float16, expected
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "allow_fp16_accumulation", accumulates_in_float16)
+    matmul = SimpleNamespace(allow_fp16_accumulation=accumulates_in_float16)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", matmul)
     assert chunks._has_float32_result(dtype, torch.device("cuda", 0)) is expected
 
 
@@ -283,6 +285,32 @@ def test_a_frozen_operand_costs_no_product_and_no_buffer(frozen, products):
     peak, count = profile_of(lambda: (fused(criterion, problem) + anchor).backward())
     assert count == products
     assert peak // problem.weight.nbytes == problem.weight.requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("classes", [17, 333, 1000])
+def test_a_16_bit_weights_gradient_is_rounded_in_place_to_the_same_bits(
+    monkeypatch, dtype, classes
+):
+    monkeypatch.setattr(operator, "ROUNDING_ELEMENTS", 3 * HIDDEN)
+    criterion = filled_criterion(classes, draws=DRAWS)
+    problem = make_problem(dtype, classes=classes)
+    assert_agree(copy.deepcopy(criterion), problem, torch.tensor(0.3))
+    loss = 0.3 * fused(criterion, problem)
+    with FlopCounterMode(display=False):  # under a dispatch mode nothing is overwritten
+        expected = torch.autograd.grad(loss, problem.leaves, retain_graph=True)
+    assert_identical(torch.autograd.grad(loss, problem.leaves), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_weights_gradient_needs_only_its_float32_sum(dtype):
+    classes = 8193
+    input = torch.randn(2, 1024, dtype=dtype)
+    weight = torch.zeros(classes, 1024, dtype=dtype, requires_grad=True)
+    criterion, index = SoftTargetLoss(2, classes, draws=DRAWS), torch.arange(2)
+    peak, _ = profile_of(lambda: (criterion.linear(input, weight, index, index) / 3).backward())
+    assert 2 < peak / weight.nbytes < 2.2
+    assert weight.grad.untyped_storage().nbytes() < 1.01 * weight.nbytes
 
 
 def test_a_tracked_loader_gives_the_index():

@@ -18,6 +18,8 @@ from .inputs import Head
 
 # Enough rows that the products are bound by arithmetic, and not by reading the weight.
 CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 512, 2048
+# Matrix products are much slower on rows that do not start at a multiple of 16 bytes or more.
+ROW_ALIGNMENT = 16  # in elements
 
 
 class HeadOutputs(NamedTuple):
@@ -28,7 +30,10 @@ class HeadOutputs(NamedTuple):
     drawn: Tensor  # as in Updates
     visits: Tensor
     input_gradient: Tensor
+    # In two blocks of classes. For a 16-bit weight each is about its size, and backward
+    # makes its gradient in the first. Otherwise the second is empty.
     weight_gradient: Tensor
+    weight_gradient_rest: Tensor
     bias_gradient: Tensor
 
 
@@ -36,16 +41,20 @@ def allocate(
     head: Head, table: SampledTensors, reduction: str, needs: Sequence[bool]
 ) -> HeadOutputs:
     dtype = torch.promote_types(head.dtype, torch.float32)
-    shapes = (head.input.shape, head.weight.shape, head.weight.shape[:1])
-    input, weight, bias = (
-        head.input.new_empty(shape if is_needed else (0,), dtype=dtype)
-        for shape, is_needed in zip(shapes, needs, strict=True)
-    )
+    (rows, hidden), classes = head.input.shape, head.weight.shape[0]
+    first = min(classes, _aligned((classes + 1) // 2)) if head.weight.itemsize == 2 else classes
+    needs_input, needs_weight, needs_bias = needs
+    input = head.input.new_empty((rows if needs_input else 0, hidden), dtype=dtype)
+    weight = input.new_empty(first if needs_weight else 0, hidden)
+    rest = input.new_empty(classes - first if needs_weight else 0, hidden)
+    bias = input.new_zeros(classes if needs_bias else 0)
     loss = input.new_empty(head.input.shape[:1] if reduction == "none" else ())
     drawn, visits = torch.zeros_like(table.drawn), torch.zeros_like(table.visits)
-    return HeadOutputs(
-        loss, input.new_empty(()), drawn, visits, input.zero_(), weight, bias.zero_()
-    )
+    return HeadOutputs(loss, input.new_empty(()), drawn, visits, input.zero_(), weight, rest, bias)
+
+
+def _aligned(classes: int) -> int:
+    return -(-classes // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
 
 def run_chunks(
@@ -76,6 +85,7 @@ def run_chunks(
     losses, confidences = outputs.scale.new_zeros(2, len(labels))
     row_rule = rule._replace(options=options._replace(reduction="none"))
     backend = select_backend(options.backend, buffer)
+    blocks = outputs.weight_gradient, outputs.weight_gradient_rest
     for number, rows in enumerate(chunks):
         input = head.input.index_select(0, rows).to(head.dtype)
         if not drops_rows:
@@ -103,12 +113,15 @@ def run_chunks(
         if needs_input:
             outputs.input_gradient[rows] = (gradient @ weight).to(losses) * head.logit_scale
         if needs_weight:
-            _accumulate(outputs.weight_gradient, gradient.T, input, head.logit_scale, number == 0)
+            for total, columns in zip(blocks, gradient.split([*map(len, blocks)], 1), strict=True):
+                if len(total):
+                    _accumulate(total, columns.T, input, head.logit_scale, number == 0)
         if needs_bias:
             outputs.bias_gradient.add_(gradient.sum(0, dtype=losses.dtype), alpha=head.logit_scale)
 
     if not chunks:
-        outputs.weight_gradient.zero_()
+        for total in blocks:
+            total.zero_()
     _reduce(outputs, losses, confidences, labels.where(counted, 0), counted, rule)
     return outputs
 

@@ -18,6 +18,8 @@ from ..library import OPTIONS_SCHEMA, checked_options, define
 from .chunks import HeadOutputs, allocate, run_chunks
 from .inputs import Head
 
+ROUNDING_ELEMENTS = 2**18
+
 # `needs` says which of the three gradients to make.
 _SIGNATURE = (
     "(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor labels, Tensor seeds, "
@@ -88,22 +90,61 @@ class _HeadFunction(torch.autograd.Function):
             return (None,) * int(ctx.input_count)
         # Upstream is infinite where the loss was divided by its count of 0 labels.
         factor = (upstream * scale).where(scale != 0, 0)
+        may_overwrite = not _compat.is_intercepted()
         if ctx.recomputes:
             *operands, _no_upstream = saved
             factors = factor.expand(len(operands[0]))
             keywords = ctx.keywords | {"needs": ctx.needs}
-            gradients = _gradients(HeadOutputs(*linear_pass(*operands, factors, **keywords)))
+            saved = _gradients(HeadOutputs(*linear_pass(*operands, factors, **keywords)))
+            factor = torch.ones_like(scale)
         else:
-            # A second buffer of the weight's size would undo much of the saving.
-            ctx.is_spent = not (_compat.is_intercepted() or _compat.is_graph_retained())
-            gradients = [each.mul_(factor) if ctx.is_spent else each * factor for each in saved]
-            if ctx.needs[0]:
-                gradients[0].masked_fill_(is_ignored[:, None], 0)
+            ctx.is_spent = may_overwrite = may_overwrite and not _compat.is_graph_retained()
+        input, weight, weight_rest, bias = saved
         results = [
-            gradient.to(dtype) if is_needed else None
-            for gradient, dtype, is_needed in zip(gradients, ctx.dtypes, ctx.needs, strict=True)
+            _scaled(*blocks, factor, dtype, may_overwrite) if is_needed else None
+            for blocks, dtype, is_needed in zip(
+                [(input, None), (weight, weight_rest), (bias, None)],
+                ctx.dtypes,
+                ctx.needs,
+                strict=True,
+            )
         ]
+        if results[0] is not None:
+            results[0].masked_fill_(is_ignored[:, None], 0)
         return None, *results, *[None] * (ctx.input_count - 1 - len(results))
+
+
+def _scaled(
+    first: Tensor, rest: Tensor | None, factor: Tensor, dtype: torch.dtype, may_overwrite: bool
+) -> Tensor:
+    """A gradient times ``factor``, in its operand's type, in one sweep."""
+    if rest is not None and rest.numel():
+        if may_overwrite:
+            return _round_in_place(first, rest, factor, dtype)
+        return torch.cat([(block * factor).to(dtype) for block in (first, rest)])
+    if not may_overwrite:
+        return (first * factor).to(dtype)
+    result = first if dtype is first.dtype else torch.empty_like(first, dtype=dtype)
+    return torch.mul(first, factor, out=result)
+
+
+def _round_in_place(first: Tensor, rest: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Both float32 blocks as one 16-bit matrix, in the memory of the first.
+
+    A rounded row is half as long, so rows ``[n, 2n)`` land on rows that have been read already.
+    """
+    result = first.view(dtype).view(2 * len(first), -1)[: len(first) + len(rest)]
+    start = min(len(first), -(-ROUNDING_ELEMENTS // first.shape[1]))
+    # On a CPU torch rounds through a float32 copy, which should stay in the cache.
+    most = start if first.is_cpu else len(first)
+    result[:start] = first[:start] * factor
+    while start < len(first):
+        stop = min(2 * start, start + most, len(first))
+        torch.mul(first[start:stop], factor, out=result[start:stop])
+        start = stop
+    for rows, rounded in zip(rest.split(most), result[len(first) :].split(most), strict=True):
+        torch.mul(rows, factor, out=rounded)
+    return result
 
 
 def _head_of(input: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> list[Tensor | None]:
@@ -111,7 +152,12 @@ def _head_of(input: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> lis
 
 
 def _gradients(outputs: HeadOutputs) -> list[Tensor]:
-    return [outputs.input_gradient, outputs.weight_gradient, outputs.bias_gradient]
+    return [
+        outputs.input_gradient,
+        outputs.weight_gradient,
+        outputs.weight_gradient_rest,
+        outputs.bias_gradient,
+    ]
 
 
 def _below_autograd(*tensors: Any, **keywords: Any) -> HeadOutputs:
