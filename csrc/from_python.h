@@ -22,6 +22,13 @@ inline DType dtype(const TensorView& view) {
   return view.type == kBFloat16 ? DType::kBFloat16 : DType::kFloat16;
 }
 
+inline int row_stride(const TensorView& matrix) {
+  const int64_t stride =
+      matrix.shape[0] > 1 && matrix.strides ? matrix.strides[0] : matrix.shape[1];
+  if (stride > INT32_MAX) throw py::value_error("the row stride must be less than 2**31");
+  return static_cast<int>(stride);
+}
+
 inline bool equals(py::handle text, const char* other) {
   return PyUnicode_CompareWithASCIIString(text.ptr(), other) == 0;
 }
@@ -39,6 +46,7 @@ inline Batch batch(py::handle from) {
   to.rows = static_cast<int>(logits.shape[0]);
   to.classes = static_cast<int>(logits.shape[1]);
   to.dtype = dtype(logits);
+  to.row_stride = row_stride(logits);
   return to;
 }
 
@@ -152,6 +160,7 @@ inline Backward backward(py::handle gradient, py::handle factors, py::handle ups
   to.dtype = dtype(into);
   to.upstream_dtype = dtype(scale);
   to.upstream_is_per_row = scale.dimensions == 1;
+  to.row_stride = row_stride(from);
   return to;
 }
 

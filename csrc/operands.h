@@ -21,6 +21,9 @@ struct Batch {
   int rows;
   int classes;
   DType dtype;
+  // Of the logits and their gradient, in elements. Only a sampled pass takes one above `classes`,
+  // and it neither reads nor writes the padding. The last row may have none.
+  int row_stride;
 };
 
 struct Rule {
@@ -121,6 +124,7 @@ struct Backward {
   DType dtype;
   DType upstream_dtype;
   bool upstream_is_per_row;
+  int row_stride;  // of `gradient` and `result`, as in Batch
 };
 
 }  // namespace softtarget

@@ -125,7 +125,7 @@ inline std::optional<Operands> forward_operands(const Arguments& given) {
   to.batch.labels = match.given<int64_t>(given.labels, kInt64, {rows});
   to.batch.samples = match.given<int64_t>(given.samples, kInt64, {rows});
   to.batch.rows = static_cast<int>(rows);
-  to.batch.classes = static_cast<int>(classes);
+  to.batch.classes = to.batch.row_stride = static_cast<int>(classes);
   to.batch.dtype = from_python::dtype(*logits);
   to.rates = match.own<float>(given.rates, kFloat32, {2});
   if (!given.weight.is_none()) {
@@ -162,7 +162,7 @@ inline std::optional<Backward> backward_operands(py::handle logits, py::handle g
   to.upstream = to.upstream_is_per_row ? match.given<void>(upstream, scale->type, {rows})
                                        : match.given<void>(upstream, scale->type, {});
   to.rows = static_cast<int>(rows);
-  to.classes = static_cast<int>(classes);
+  to.classes = to.row_stride = static_cast<int>(classes);
   to.dtype = from_python::dtype(*view);
   to.upstream_dtype = from_python::dtype(*scale);
   return match.is_match ? std::optional(to) : std::nullopt;

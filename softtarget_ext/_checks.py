@@ -222,11 +222,17 @@ def check_old_rows(rows: Tensor, num_samples: int) -> None:
         )
 
 
-def check_draws(table: SampledTensors, samples: Tensor, classes: int, burn_in: int) -> None:
-    """Raise what the CPU kernel raises if these samples' rows are damaged. Waits for the device."""
+def check_draws(
+    table: SampledTensors, samples: Tensor, classes: int, burn_in: int, seeds: Tensor | None = None
+) -> None:
+    """Raise what the CPU kernel raises if these samples' rows are damaged. Waits for the device.
+
+    ``seeds`` are their numbers, where ``table`` holds rows gathered from a larger one.
+    """
+    numbers = samples if seeds is None else seeds
     drawn, visits = table.drawn[samples], table.visits[samples]
     is_outside = ((drawn < 0) | (drawn >= classes)).any(1)
-    for sample in samples[(visits < 0) | (is_outside & (visits > burn_in))][:1].tolist():
+    for sample in numbers[(visits < 0) | (is_outside & (visits > burn_in))][:1].tolist():
         raise IndexError(
             f"the table is damaged: sample {sample} has negative visits, or a draw that is out of "
             f"range for num_classes={classes}. Load a checkpoint, or call reset()"

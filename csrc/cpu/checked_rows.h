@@ -54,7 +54,7 @@ class CheckedRows {
       const bool is_outside = largest >= static_cast<uint32_t>(call.batch.classes);
       if (table.visits[sample] < 0 || (is_outside && table.visits[sample] > call.rule.burn_in)) {
         throw std::out_of_range(
-            "the table is damaged: sample " + std::to_string(sample) +
+            "the table is damaged: sample " + std::to_string(call.seeds[row]) +
             " has negative visits, or a draw that is out of range for num_classes=" +
             std::to_string(call.batch.classes) + ". Load a checkpoint, or call reset()");
       }

@@ -45,10 +45,11 @@ struct Row {
 
   Row(const Forward& call, int row, float* average = nullptr) : average(average) {
     const Batch& batch = call.batch;
-    const int64_t offset = int64_t{row} * batch.classes;
+    const int64_t offset = int64_t{row} * batch.row_stride;
     auto* const gradients = static_cast<GradientOf<T>*>(call.outputs.gradient);
     logits = static_cast<const T*>(batch.logits) + offset;
-    probabilities = batch.probabilities ? batch.probabilities + offset : nullptr;
+    probabilities =
+        batch.probabilities ? batch.probabilities + int64_t{row} * batch.classes : nullptr;
     gradient = gradients ? gradients + offset : nullptr;
     label = batch.labels ? static_cast<int>(batch.labels[row]) : kNoLabel;
   }

@@ -60,7 +60,7 @@ void scale_rows(const Backward& call, int begin, int end) {
     if (call.result == call.gradient && (factor == 1 || is_ignored(call, row))) continue;
     with_type(call.dtype, [&](auto type) {
       using T = decltype(type);
-      const int64_t offset = int64_t{row} * call.classes;
+      const int64_t offset = int64_t{row} * call.row_stride;
       const auto* const from = static_cast<const GradientOf<T>*>(call.gradient) + offset;
       T* const to = static_cast<T*>(call.result) + offset;
       for_each_vector(0, call.classes, [=](int at, int count) {

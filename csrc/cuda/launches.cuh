@@ -166,7 +166,7 @@ template <typename Launch>
 void launch_backward(const Backward& call, const Launch& launch) {
   if (call.rows == 0) return;
   // Equal parts of whole tiles, on a bounded grid, since usually no block has work.
-  const int64_t elements = int64_t{call.rows} * call.classes;
+  const int64_t elements = extent_of(call);
   const int64_t tiles = (elements - 1) / kBackwardTile + 1;
   const int64_t tiles_per_block = (tiles - 1) / kMaxBackwardBlocks + 1;
   const int part = std::min<int64_t>(tiles_per_block * kBackwardTile, kMaxBackwardPart);

@@ -42,10 +42,9 @@ SOFTTARGET_INLINE void skip_row(const Forward& call, const Workspace& workspace,
   report_row(call, workspace, row, 0, 0, 0, 0);
   if (!call.outputs.gradient) return;
   constexpr int kWidth = kGradientPack<T>;
-  const int classes = call.batch.classes;
   auto* const gradient =
-      static_cast<GradientOf<T>*>(call.outputs.gradient) + int64_t{row} * classes;
-  const PeeledRange range = peel<kWidth>(gradient, classes);
+      static_cast<GradientOf<T>*>(call.outputs.gradient) + int64_t{row} * call.batch.row_stride;
+  const PeeledRange range = peel<kWidth>(gradient, call.batch.classes);
   range.for_each_scalar<Group>([&](int at) { gradient[at] = 0.0f; });
   range.for_each_pack<Group, kWidth>(
       [&](int at) { store_pack(gradient + at, filled_pack<kWidth, GradientOf<T>>(0.0f)); });

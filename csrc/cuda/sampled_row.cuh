@@ -24,8 +24,9 @@ class SampledRow {
                                T* buffer)
       : call(call),
         constants(constants),
-        batch_offset(int64_t{row} * call.batch.classes),
+        batch_offset(int64_t{row} * call.batch.row_stride),
         label(label),
+        row_(row),
         window_(buffer + misalignment<kWidth>(logits())) {}
 
   SOFTTARGET_INLINE int classes() const { return call.batch.classes; }
@@ -40,7 +41,7 @@ class SampledRow {
   }
   SOFTTARGET_INLINE const float* probabilities() const {
     const float* const all = call.batch.probabilities;
-    return kHasOptions && all ? all + batch_offset : nullptr;
+    return kHasOptions && all ? all + int64_t{row_} * classes() : nullptr;
   }
 
   // Makes [begin, end) the window. `begin` is a multiple of kWidth, so that the copy has the
@@ -88,10 +89,11 @@ class SampledRow {
 
   const Forward& call;
   const Constants& constants;
-  const int64_t batch_offset;  // of the row in the logits, probabilities and gradient
+  const int64_t batch_offset;  // of the row in the logits and the gradient
   const int label;             // kNoLabel without integer labels
 
  private:
+  const int row_;
   T* const window_;
   int window_begin_ = 0;
 };

@@ -4,7 +4,6 @@ The ordinary single-process call runs on the copy. What it writes there is then 
 of int32 ``[draws + 2]``: the draws, the visits and the label.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,6 @@ from .._options import INT32_MAX
 from .ranges import Ranges, Rows
 
 Compute = Callable[[Any, Any, Rule], Any]
-_DAMAGED_ROW = re.compile(r"(?<=the table is damaged: sample )\d+")
 
 
 class GatheredRows:
@@ -37,13 +35,7 @@ class GatheredRows:
         self._tensors = GatheredTensors(*tensors, labels, batch.samples.new_zeros(4))
 
     def run(self, compute: Compute, rule: Rule) -> Any:
-        try:
-            return compute(self._batch, self._tensors, rule)
-        except IndexError as error:
-            # A back end takes the copy for the table, and so names a row of the batch.
-            seeds = self._tensors.seeds
-            error.args = (_DAMAGED_ROW.sub(lambda row: str(int(seeds[int(row[0])])), str(error)),)
-            raise
+        return compute(self._batch, self._tensors, rule)
 
     def updates(self) -> Tensor:
         """The packed rows, with visits of 0 where nothing was recorded."""

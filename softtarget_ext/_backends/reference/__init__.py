@@ -50,7 +50,7 @@ class ReferenceBackend:
         options, classes = rule.options, batch.logits.shape[1]
         check_ranges(batch, len(table.visits), options.ignore_index)
         counted = counted_rows(batch, options.ignore_index)
-        check_draws(table, batch.samples[counted], classes, options.burn_in)
+        check_draws(table, batch.samples[counted], classes, options.burn_in, seeds[counted])
         rows = read_rows(batch, rule)
         at = rows.is_visited.nonzero()[:, 0]
         drawn, visits = table.drawn[batch.samples[at]], table.visits[batch.samples[at]]

@@ -9,6 +9,7 @@ import torch
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import BACKENDS
 from softtarget_ext._operands import Batch, Outputs, SampledTensors, Updates, gradient_dtype
+from softtarget_ext._ops.visits import allocate_updates
 from softtarget_ext.functional import sampled_soft_target_cross_entropy
 from tests.support.backends import backends_that_raise_index_error
 from tests.support.batches import (
@@ -183,6 +184,19 @@ def test_a_damaged_table_is_refused_before_anything_is_written(backend, field, v
         criterion.observe(logits, index) if call == "observe" else criterion(
             logits, target, index, record=call == "record"
         )
+
+
+@backends_that_raise_index_error
+def test_a_damaged_row_is_named_by_its_seed(backend):
+    criterion = filled_criterion(draws=DRAWS, device=backend.device)
+    criterion.drawn[5, 0] = CLASSES
+    table = SampledTensors(criterion.drawn, criterion.visits)
+    batch = Batch(*random_rows([4, 2, 5]).to(backend.device))
+    batch.target[0] = -100
+    seeds = torch.tensor([70, 80, 2**40], device=backend.device)
+    updates = allocate_updates(table, 3)
+    with pytest.raises(IndexError, match=f"damaged: sample {2**40} has"):
+        BACKENDS[backend.name].sampled_pass(batch, table, rule_of(criterion), seeds, updates, None)
 
 
 def test_the_draws_of_a_sample_with_no_average_are_never_read(backend):

@@ -25,12 +25,27 @@ def test_an_ignored_row_is_not_looked_at(compare, ignore_index, reduction):
     assert not gradient[ignored].any()
 
 
-def test_an_ignored_row_takes_no_upstream_gradient(compare):
-    rows = random_rows([4, 5])
-    rows.target[0] = -100
-    comparison = compare(reduction="none").filled()
-    _, gradient = comparison.step(rows, upstream=torch.tensor([math.nan, 1]))
-    assert not gradient[0].any()
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    ("ignored", "options", "dtype"),
+    [
+        ([0, 2], {}, torch.float32),
+        ([0, 2], {"weight": torch.zeros(CLASSES)}, torch.float16),
+        ([0, 1, 2], {}, torch.bfloat16),
+        ([0, 1, 2], {"weighs_by_confidence": True}, torch.float32),
+    ],
+    ids=["some", "some-zero-weights", "all", "all-confidence"],
+)
+def test_an_ignored_row_takes_no_upstream_gradient(compare, ignored, options, dtype, reduction):
+    comparison = compare(reduction=reduction, **options).filled()
+    logits, target, index = random_rows([4, 5, 2], dtype=dtype).to(comparison.device)
+    target[ignored] = -100
+    loss = comparison.criterion(logits.requires_grad_(), target, index)
+    # The last backward pass scales the saved gradient in place.
+    for value, retain_graph in [(math.inf, True), (math.nan, True), (-math.inf, False)]:
+        upstream = torch.full_like(loss, value)
+        (gradient,) = torch.autograd.grad(loss, logits, upstream, retain_graph=retain_graph)
+        assert not gradient[ignored].any()
 
 
 def test_a_batch_of_ignored_rows_has_no_mean_and_no_gradient(compare):

@@ -31,7 +31,7 @@ void record(char** values, cuda::Stream stream) {
   const int64_t labels[] = {0, std::stoll(values[1])}, samples[] = {0, std::stoll(values[2])};
   Problem problem(kRows, kClasses, draws, DType::kFloat32, 0);
   auto& [batch, rule, outputs] = problem.call;
-  batch = {batch.logits, labels, nullptr, samples, kRows, kClasses, batch.dtype};
+  batch = {batch.logits, labels, nullptr, samples, kRows, kClasses, batch.dtype, batch.row_stride};
 
   SampledTable& table = problem.table;
   problem.ema = problem.allocate<float>(kSamples * kClasses);

@@ -1,6 +1,8 @@
 // Operands in heap buffers of the exact size, so that AddressSanitizer sees any step outside them.
 #pragma once
 
+#include <sanitizer/asan_interface.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <memory>
@@ -15,13 +17,15 @@ namespace softtarget {
 
 inline size_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
-// One batch with its table. The seed chooses every option, and which buffer is misaligned.
+// One batch with its table. The seed chooses every option, the padding of a sampled call's rows,
+// and which buffer is misaligned.
 class Problem {
  public:
   // With `draws` of 0 the table is dense.
   Problem(int rows, int classes, int draws, DType dtype, unsigned seed) : random_(seed) {
     misaligned_buffer_ = is_one_in(2) ? below(24) : -1;
-    call.batch = {nullptr, nullptr, nullptr, nullptr, rows, classes, dtype};
+    const int padding = draws == 0 || is_one_in(2) ? 0 : is_one_in(2) ? -classes & 7 : 1 + below(9);
+    call.batch = {nullptr, nullptr, nullptr, nullptr, rows, classes, dtype, classes + padding};
     make_table(1 + below(rows + 1), classes, draws);
     make_rule(classes);
     make_batch(call.batch);
@@ -96,6 +100,19 @@ class Problem {
     return bytes;
   }
 
+  // Like the logits. The last row has no padding, and the others' is out of bounds too, as far as
+  // the sanitizer's granules of 8 bytes allow.
+  void* allocate_rows(DType dtype) {
+    const Batch& batch = call.batch;
+    const size_t stride = batch.row_stride, padding = stride - batch.classes, size = size_of(dtype);
+    const size_t count = batch.rows > 0 ? batch.rows * stride - padding : 0;
+    auto* const bytes = static_cast<char*>(allocate_floats(count, dtype));
+    for (int row = 1; row < batch.rows; ++row) {
+      ASAN_POISON_MEMORY_REGION(bytes + (row * stride - padding) * size, padding * size);
+    }
+    return bytes;
+  }
+
   void make_table(int samples, int classes, int draws) {
     table = {
         allocate<int32_t>(size_t(samples) * draws), allocate<int32_t>(samples), samples, draws, {}};
@@ -123,7 +140,7 @@ class Problem {
 
   void make_batch(Batch& batch) {
     const size_t elements = size_t(batch.rows) * batch.classes;
-    batch.logits = allocate_floats(elements, batch.dtype);
+    batch.logits = allocate_rows(batch.dtype);
     int64_t* const samples = allocate<int64_t>(batch.rows);
     for (int row = 0; row < batch.rows; ++row) samples[row] = below(table.samples);
     // The table's last row is the one with nothing behind it.
@@ -145,7 +162,6 @@ class Problem {
   }
 
   void make_outputs(int rows, int classes, DType dtype) {
-    const size_t elements = size_t(rows) * classes;
     const DType kept = dtype == DType::kFloat16 ? DType::kFloat32 : dtype;
     const DType loss_dtype = is_one_in(2) ? dtype : DType::kFloat32;
     const auto reduction = static_cast<Reduction>(below(3));
@@ -153,14 +169,20 @@ class Problem {
     const size_t losses = is_per_row ? rows : 1;
     const bool overwrites_logits = is_sampled() && kept == dtype && is_one_in(2);
     void* const gradient =
-        overwrites_logits ? const_cast<void*>(call.batch.logits) : allocate_floats(elements, kept);
+        overwrites_logits ? const_cast<void*>(call.batch.logits) : allocate_rows(kept);
     float* const factors = allocate<float>(2 * rows);
-    void* const result =
-        kept == dtype && is_one_in(2) ? gradient : allocate_floats(elements, dtype);
+    void* const result = kept == dtype && is_one_in(2) ? gradient : allocate_rows(dtype);
     call.outputs = {allocate_floats(losses, loss_dtype), gradient, factors, loss_dtype, reduction};
-    backward = {gradient, factors,    allocate_floats(losses, loss_dtype),
-                result,   rows,       classes,
-                dtype,    loss_dtype, is_per_row};
+    backward = {gradient,
+                factors,
+                allocate_floats(losses, loss_dtype),
+                result,
+                rows,
+                classes,
+                dtype,
+                loss_dtype,
+                is_per_row,
+                call.batch.row_stride};
   }
 
   std::mt19937 random_;
