@@ -1,0 +1,73 @@
+"""Each kind of checkpoint that a released trainer wrote must resume, with its whole table."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support.libraries import needs
+from tests.support.world import launcher_environment, on_every_rank
+
+needs("transformers")
+
+from transformers import TrainerCallback  # noqa: E402
+
+from softtarget_ext.integrations.transformers import SoftTargetTrainer  # noqa: E402
+from tests.integrations.tiny import whole  # noqa: E402
+
+from .trainer_runs import RUNS, TEXTS, new_trainer  # noqa: E402
+
+FIXTURES = Path(__file__).parent / "trainer_checkpoints"
+
+# A trainer that numbered the samples otherwise would meet other labels.
+pytestmark = pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning")
+
+
+def resume(trainer, name, folder):
+    checkpoint = shutil.copytree(FIXTURES / name, folder / "checkpoint-2")
+    torch.save(trainer.model.state_dict(), checkpoint / "pytorch_model.bin")
+    trainer.train(str(checkpoint))
+
+
+def assert_resumes(trainer, name, folder):
+    expected, loaded = json.loads((FIXTURES / name / "expected.json").read_text()), {}
+
+    class Look(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            criterion = trainer.criterion
+            tensors = {key: getattr(criterion, key) for key in expected if key != "_labels"}
+            if "_labels" in expected:
+                tensors["_labels"] = criterion.state_dict()["_labels"]
+            loaded.update({key: tensor.tolist() for key, tensor in whole(tensors).items()})
+
+    trainer.add_callback(Look)
+    resume(trainer, name, folder)
+    assert loaded == expected
+    visits = whole({"visits": trainer.criterion.visits})["visits"]
+    assert visits.tolist() == [2 * count for count in expected["visits"]]
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_it_resumes(tmp_path, name):
+    assert_resumes(new_trainer(SoftTargetTrainer, name, tmp_path), name, tmp_path)
+
+
+def test_the_fingerprint_of_the_tokens_still_holds(tmp_path):
+    name = "36056dc_tokens_dense"
+    trainer = new_trainer(SoftTargetTrainer, name, tmp_path, train_dataset=TEXTS[::-1])
+    with pytest.raises(ValueError, match="in another order"):
+        resume(trainer, name, tmp_path)
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@on_every_rank
+def test_it_resumes_on_two_ranks(rank, size, tmp_path):
+    with mock.patch.dict(os.environ, launcher_environment(rank, size)):
+        for name in ("c974a85_index", "36056dc_tokens_sampled", "36056dc_tokens_sharded"):
+            folder = tmp_path / name / str(rank)
+            assert_resumes(new_trainer(SoftTargetTrainer, name, folder, size), name, folder)
