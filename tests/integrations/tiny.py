@@ -170,6 +170,7 @@ def assert_trains_as_stock(
     softtarget=None,
     kinds=(hf.Trainer, SoftTargetTrainer),
     is_fused=False,
+    is_all_labelled=True,
 ):
     """With ``gamma=0``, the weights and the reported loss are the stock trainer's."""
     stock = trained(kinds[0](make_model(), arguments, **data))
@@ -178,8 +179,9 @@ def assert_trains_as_stock(
         ours = trained(kinds[1](make_model(), arguments, **data, softtarget=softtarget))
     assert linear.called == is_fused
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
-    torch.testing.assert_close(*(torch.tensor(training_loss(t)) for t in (ours, stock)))
-    assert ours.criterion.visits.min() > 0
+    losses = (torch.tensor(training_loss(trainer)) for trainer in (ours, stock))
+    torch.testing.assert_close(*losses, equal_nan=not is_all_labelled)
+    assert ours.criterion.visits.all() if is_all_labelled else ours.criterion.visits.any()
     return stock, ours
 
 
