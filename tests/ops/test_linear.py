@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
@@ -311,6 +312,43 @@ def test_a_16_bit_weights_gradient_needs_only_its_float32_sum(dtype):
     peak, _ = profile_of(lambda: (criterion.linear(input, weight, index, index) / 3).backward())
     assert 2 < peak / weight.nbytes < 2.2
     assert weight.grad.untyped_storage().nbytes() < 1.01 * weight.nbytes
+
+
+class ProductOperands(TorchDispatchMode):
+    """Collects the matrices that products read and write."""
+
+    def __init__(self):
+        super().__init__()
+        self.matrices = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.softtarget_ext.linear_pass.default:
+            with self:  # a mode is off inside the operators that it sees
+                return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in ("mm", "addmm", "matmul"):
+            self.matrices += [each for each in (*args, result) if each.dim() == 2]
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("classes", [32_001, 50_257])
+def test_an_odd_vocabulary_gives_aligned_matrix_products(monkeypatch, dtype, softcap, classes):
+    monkeypatch.setattr(chunks, "CPU_CHUNK_ROWS", 4)
+    # Take the products as a GPU does, with no float32 copy of their operands.
+    monkeypatch.setattr(
+        chunks, "_accumulate", lambda total, left, right, *_: total.copy_(left @ right)
+    )
+    criterion, problem = (
+        filled_criterion(classes, draws=DRAWS),
+        make_problem(dtype, classes=classes),
+    )
+    with ProductOperands() as products:
+        fused(criterion, problem, softcap=softcap).backward()
+    assert len(products.matrices) >= 2 * 3 * 3
+    for matrix in products.matrices:
+        assert (matrix.data_ptr() % 16, max(matrix.stride()) * matrix.itemsize % 16) == (0, 0)
 
 
 def test_a_tracked_loader_gives_the_index():

@@ -81,7 +81,9 @@ def run_chunks(
 
     weight = head.weight.to(head.dtype)
     bias = None if head.bias is None else head.bias.to(head.dtype)
-    buffer = weight.new_empty(len(chunks[0]) if chunks else 0, len(weight))
+    classes = len(weight)
+    buffer = weight.new_empty(len(chunks[0]) if chunks else 0, _aligned(classes))
+    buffer[:, classes:] = 0
     losses, confidences = outputs.scale.new_zeros(2, len(labels))
     row_rule = rule._replace(options=options._replace(reduction="none"))
     backend = select_backend(options.backend, buffer)
@@ -90,12 +92,13 @@ def run_chunks(
         input = head.input.index_select(0, rows).to(head.dtype)
         if not drops_rows:
             input.masked_fill_(~counted[rows, None], 0)
-        logits, tanh = _logits(head, input, weight, bias, buffer[: len(rows)])
+        padded, tanh = _padded_logits(head, input, weight, bias, buffer[: len(rows)])
+        logits = padded[:, :classes]
 
         batch = Batch(logits, labels[rows], rows)
-        check_operands(batch, table, row_rule)
+        check_operands(batch._replace(logits=padded), table, row_rule._replace(weight=None))
         check_in_memory(*table, rule.rates, rule.weight)
-        chunk = _outputs_over(logits, losses)
+        chunk = _outputs_over(padded, classes, losses)
         updates = Updates(table.drawn[rows], table.visits[rows], None) if record else None
         backend.sampled_pass(batch, table, row_rule, seeds[rows], updates, chunk)
         losses[rows], confidences[rows] = chunk.loss, chunk.factors[0]
@@ -108,7 +111,7 @@ def run_chunks(
         backend.backward(chunk.gradient, chunk.factors, scales, logits)
         gradient = logits
         if tanh is not None:
-            torch.ops.aten.tanh_backward.grad_input(gradient, tanh, grad_input=gradient)
+            torch.ops.aten.tanh_backward.grad_input(padded, tanh, grad_input=padded)
         needs_input, needs_weight, needs_bias = needs
         if needs_input:
             outputs.input_gradient[rows] = (gradient @ weight).to(losses) * head.logit_scale
@@ -126,14 +129,14 @@ def run_chunks(
     return outputs
 
 
-def _logits(
+def _padded_logits(
     head: Head, input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """A chunk's logits, and with a soft cap the tanh that its derivative needs."""
     if bias is None:
-        torch.mm(input, weight.T, out=out)
+        torch.mm(input, weight.T, out=out[:, : len(weight)])
     else:
-        torch.addmm(bias, input, weight.T, out=out)
+        torch.addmm(bias, input, weight.T, out=out[:, : len(weight)])
     if head.logit_scale != 1:
         out.mul_(head.logit_scale)
     if head.softcap is None:
@@ -142,10 +145,11 @@ def _logits(
     return tanh * head.softcap, tanh
 
 
-def _outputs_over(logits: Tensor, like: Tensor) -> Outputs:
-    dtype = gradient_dtype(logits)
-    gradient = logits if dtype is logits.dtype else torch.empty_like(logits, dtype=dtype)
-    return Outputs(like.new_empty(len(logits)), gradient, like.new_empty(2, len(logits)))
+def _outputs_over(padded: Tensor, classes: int, like: Tensor) -> Outputs:
+    dtype = gradient_dtype(padded)
+    gradient = padded if dtype is padded.dtype else torch.empty_like(padded, dtype=dtype)
+    rows = len(padded)
+    return Outputs(like.new_empty(rows), gradient[:, :classes], like.new_empty(2, rows))
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor, scale: float, is_first: bool) -> None:
