@@ -1,14 +1,15 @@
-"""The ``triton`` back end. Triton is slow to import, so it is imported at first use."""
+"""The ``triton`` back end. Triton is slow to import, so the kernels are imported at first use.
 
-import functools
+Each kernel's file ends with the Python that launches it. At ordinary batch sizes the GPU waits for
+the host, so that code slices and views no tensor, and builds its named tuples by position.
+"""
+
 import os
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from ..._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
-from ..alignment import aligned
 from ..interface import Unavailable, decline
 
 
@@ -41,7 +42,9 @@ class TritonBackend:
         if device.type == "cuda" and not torch.cuda.is_available():
             return Unavailable("torch sees no GPU")
         try:
-            self._launches.probe(device)
+            from .repeats import probe
+
+            probe(device)
         except Exception as error:  # Triton raises many kinds, as when it finds no C compiler
             if isinstance(error, ModuleNotFoundError) and error.name == "triton":
                 return Unavailable("Triton is not installed")
@@ -51,10 +54,9 @@ class TritonBackend:
     def dense_pass(
         self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
     ) -> None:
-        batch, aligned_table, rule = aligned(batch, table, rule)
-        self._launches.dense_pass(batch, aligned_table, rule, record, outputs)
-        if record and aligned_table.ema is not table.ema:
-            table.ema.copy_(aligned_table.ema)
+        from .dense import dense_pass
+
+        dense_pass(batch, table, rule, record, outputs)
 
     def sampled_pass(
         self,
@@ -65,16 +67,16 @@ class TritonBackend:
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
-        self._launches.sampled_pass(batch, table, rule, seeds, updates, outputs)
+        from .sampled import sampled_pass
+
+        sampled_pass(batch, table, rule, seeds, updates, outputs)
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
-        self._launches.commit(samples, updates, table)
+        from .repeats import commit
+
+        commit(samples, updates, table)
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
-        self._launches.backward(gradient, factors, upstream, result)
+        from .reduction import backward
 
-    @functools.cached_property
-    def _launches(self) -> ModuleType:
-        from . import launches
-
-        return launches
+        backward(gradient, factors, upstream, result)

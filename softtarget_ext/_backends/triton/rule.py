@@ -1,32 +1,79 @@
-"""The rule for a tile of rows, in the terms of ``csrc/rule.h``.
+"""What both passes share: their operands, the rule for a tile of rows, and the label check.
 
-The new average and the target are both linear in the stored average, the prediction and the label.
-So the schedule reduces to six coefficients, one sweep over a row gathers the sums that the gradient
-needs, and a second writes the row out.
+As in ``csrc/rule.h``, the new average and the target are both linear in the stored average, the
+prediction and the label. So the schedule reduces to six coefficients, one sweep over a row gathers
+the sums that the gradient needs, and a second writes the row out.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ... import _operands
+from ..._operands import Batch, Rule, TableTensors
 from ..._options import INT32_MAX
-from .flags import is_set
-from .floats import FLOAT32_MAX, weighted
+from .variant import (
+    IS_INTERPRETED,
+    Float32,
+    Float32s,
+    Int32,
+    Int32s,
+    Int64,
+    Int64s,
+)
 
-MAX_VISITS = tl.constexpr(INT32_MAX)
+NO_ROW = tl.constexpr(-1)
+NO_LABEL = tl.constexpr(_operands.NO_LABEL)
+NO_CLASS = tl.constexpr(INT32_MAX)  # larger than any class
+FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+
+_MAX_VISITS = tl.constexpr(INT32_MAX)
+_IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
+# The entries of a table's label_changes.
+_COUNT, _SAMPLE, _BEFORE, _AFTER = map(tl.constexpr, range(4))
+
+
+class KernelBatch(NamedTuple):
+    """With neither labels nor probabilities, the pass observes."""
+
+    logits: tl.tensor  # [rows, classes], in the sampled pass with a row stride
+    labels: tl.tensor  # [rows], or None
+    probabilities: tl.tensor  # [rows, classes], or None
+    samples: Int64s  # [rows]
+    num_rows: Int32
+    num_samples: Int64
 
 
 class KernelRule(NamedTuple):
-    rates: tl.tensor  # [2]: beta, gamma
+    rates: Float32s  # [2]: beta, gamma
     weight: tl.tensor  # [classes], or None
-    burn_in: tl.tensor
-    update_every: tl.tensor
-    ignore_index: tl.tensor
-    label_smoothing: tl.tensor
-    starts_at_label: tl.tensor
-    lagged: tl.tensor
-    weighs_by_confidence: tl.tensor
+    burn_in: Int32
+    update_every: Int32
+    ignore_index: Int64
+    label_smoothing: Float32
+    starts_at_label: Int32
+    lagged: Int32
+    weighs_by_confidence: Int32
+
+
+class LabelCheck(NamedTuple):
+    """A run-time flag turns it off, so a pass computes the same bits with and without it."""
+
+    is_on: Int32
+    labels: Int32s  # [samples]
+    changes: Int64s  # [4]
+
+
+class TileRows(NamedTuple):
+    """The rows that a program is working on. Each field has one value for each row."""
+
+    row: tl.tensor  # NO_ROW where the tile has no row
+    sample: tl.tensor
+    label: tl.tensor  # 0 if the batch has no integer labels
+    is_counted: tl.tensor  # not ignored, and of a sample in the table
 
 
 class Mix(NamedTuple):
@@ -82,6 +129,57 @@ class RowResult(NamedTuple):
     is_finite: tl.tensor
 
 
+class Argmax(NamedTuple):
+    """The first largest class of a probability target, which counts as its label."""
+
+    value: tl.tensor
+    column: tl.tensor
+
+
+@triton.jit
+def read_rows(
+    batch: KernelBatch, rule: KernelRule, row: tl.tensor, CLASSES: tl.constexpr
+) -> TileRows:
+    """Asserts that the rows' samples and labels are in range."""
+    is_row = row < batch.num_rows
+    sample = tl.load(batch.samples + row, is_row, other=0)
+    label = tl.full(row.shape, 0, tl.int64)
+    is_counted = is_row
+    if batch.labels is not None:
+        label = tl.load(batch.labels + row, is_row, other=0)
+        is_counted &= label != rule.ignore_index
+        tl.device_assert(
+            ~is_counted | is_below(label, CLASSES),
+            "SoftTarget: target must be in [0, num_classes) or ignore_index",
+        )
+    is_in_table = is_below(sample, batch.num_samples)
+    tl.device_assert(~is_counted | is_in_table, "SoftTarget: index must be in [0, num_samples)")
+    return TileRows(
+        row=tl.where(is_row, row, NO_ROW),
+        sample=sample,
+        label=label.to(tl.int32),
+        is_counted=is_counted & is_in_table,
+    )
+
+
+@triton.jit
+def smoothed_label(
+    batch: KernelBatch,
+    rule: KernelRule,
+    label: tl.tensor,
+    column: tl.tensor,
+    probabilities: tl.tensor,
+    CLASSES: tl.constexpr,
+) -> tl.tensor:
+    """The smoothed label at ``column``, from ``label`` or ``probabilities`` as the batch has it."""
+    floor = rule.label_smoothing / CLASSES
+    if batch.labels is not None:
+        smoothed = tl.where(column == label, floor + (1 - rule.label_smoothing), floor)
+    else:
+        smoothed = floor + (1 - rule.label_smoothing) * probabilities
+    return smoothed
+
+
 @triton.jit
 def plan_visit(
     rule: KernelRule, visits: tl.tensor, records: tl.tensor, OBSERVES: tl.constexpr
@@ -120,7 +218,7 @@ def plan_visit(
         had_average=had_average,
         has_average=has_average,
         writes_table=writes_table,
-        visits_after=tl.minimum(visits, MAX_VISITS - 1) + 1,
+        visits_after=tl.minimum(visits, _MAX_VISITS - 1) + 1,
     )
 
 
@@ -139,88 +237,6 @@ def make_chunk(
         fixed_average=tl.fma(visit.average.stored, stored, visit.average.label * label),
         fixed_target=tl.fma(visit.target.stored, stored, visit.target.label * label) * weight,
         weight=weight,
-    )
-
-
-@triton.jit
-def empty_sums(ROWS: tl.constexpr, LANES: tl.constexpr) -> Sums:
-    zero = tl.full((ROWS, 1, LANES), 0, tl.float32)
-    # Not -inf, or a chunk of masked classes would be shifted to -inf - -inf, which is NaN.
-    lowest = zero - FLOAT32_MAX
-    return Sums(
-        largest=lowest, exp=zero, fixed_mass=zero, fixed_dot=zero, live_mass=zero, live_dot=zero
-    )
-
-
-@triton.jit
-def sum_chunk(chunk: Chunk, least_shift: tl.tensor) -> Sums:
-    """The sums along axis 1, shifted by the largest logit or by ``least_shift`` if that is more."""
-    largest = tl.maximum(tl.max(chunk.logits, 1, keep_dims=True), least_shift)
-    shifted = chunk.logits - largest
-    # The dot products go first, to free the registers of the shifted logits.
-    fixed_dot = tl.sum(weighted(chunk.fixed_target, shifted), 1, keep_dims=True)
-    exp = tl.exp(shifted)
-    live = chunk.weight * exp
-    return Sums(
-        largest=largest,
-        fixed_dot=fixed_dot,
-        live_dot=tl.sum(weighted(live, shifted), 1, keep_dims=True),
-        fixed_mass=tl.sum(chunk.fixed_target, 1, keep_dims=True),
-        live_mass=tl.sum(live, 1, keep_dims=True),
-        exp=tl.sum(exp, 1, keep_dims=True),
-    )
-
-
-@triton.jit
-def merge_sums(earlier: Sums, later: Sums) -> Sums:
-    """Rescale the earlier sums to the later shift, which is no smaller, and add."""
-    earlier = _shifted_to(earlier, later.largest)
-    return Sums(
-        largest=later.largest,
-        exp=later.exp + earlier.exp,
-        fixed_mass=later.fixed_mass + earlier.fixed_mass,
-        fixed_dot=later.fixed_dot + earlier.fixed_dot,
-        live_mass=later.live_mass + earlier.live_mass,
-        live_dot=later.live_dot + earlier.live_dot,
-    )
-
-
-@triton.jit
-def total_sums(lanes: Sums) -> Sums:
-    """The sums of whole rows, from those of their lanes, which are [rows, 1, lanes]."""
-    # In two dimensions the totals get the layout of the chunks that they are used with.
-    SHAPE: tl.constexpr = (lanes.exp.shape[0], lanes.exp.shape[2])
-    lanes = Sums(
-        largest=tl.reshape(lanes.largest, SHAPE),
-        exp=tl.reshape(lanes.exp, SHAPE),
-        fixed_mass=tl.reshape(lanes.fixed_mass, SHAPE),
-        fixed_dot=tl.reshape(lanes.fixed_dot, SHAPE),
-        live_mass=tl.reshape(lanes.live_mass, SHAPE),
-        live_dot=tl.reshape(lanes.live_dot, SHAPE),
-    )
-    lanes = _shifted_to(lanes, tl.max(lanes.largest, 1, keep_dims=True))
-    return Sums(
-        largest=lanes.largest,
-        exp=tl.sum(lanes.exp, 1, keep_dims=True),
-        fixed_mass=tl.sum(lanes.fixed_mass, 1, keep_dims=True),
-        fixed_dot=tl.sum(lanes.fixed_dot, 1, keep_dims=True),
-        live_mass=tl.sum(lanes.live_mass, 1, keep_dims=True),
-        live_dot=tl.sum(lanes.live_dot, 1, keep_dims=True),
-    )
-
-
-@triton.jit
-def _shifted_to(sums: Sums, largest: tl.tensor) -> Sums:
-    change = sums.largest - largest
-    decay = tl.exp(change)
-    live_mass = decay * sums.live_mass
-    return Sums(
-        largest=largest,
-        exp=decay * sums.exp,
-        fixed_mass=sums.fixed_mass,
-        fixed_dot=sums.fixed_dot + weighted(sums.fixed_mass, change),
-        live_mass=live_mass,
-        live_dot=weighted(decay, sums.live_dot) + weighted(live_mass, change),
     )
 
 
@@ -256,3 +272,157 @@ def gradient_at(
     """``scale * (mass * p - w t)``, or NaN in a row that is not finite."""
     slope = (result.mass - chunk.weight * visit.target.prediction) * result.inverse_sum
     return tl.where(result.is_finite, scale, float("nan")) * (slope * exp - chunk.fixed_target)
+
+
+# The label check.
+
+
+@triton.jit
+def empty_argmax(ROWS: tl.constexpr, LANES: tl.constexpr) -> Argmax:
+    return Argmax(
+        value=tl.full((ROWS, LANES), float("-inf"), tl.float32),
+        column=tl.full((ROWS, LANES), NO_LABEL, tl.int32),
+    )
+
+
+@triton.jit
+def merge_argmax(earlier: Argmax, later: Argmax) -> Argmax:
+    is_first = (later.value == earlier.value) & (later.column < earlier.column)
+    is_larger = (later.value > earlier.value) | is_first
+    return Argmax(
+        value=tl.where(is_larger, later.value, earlier.value),
+        column=tl.where(is_larger, later.column, earlier.column),
+    )
+
+
+@triton.jit
+def reduce_argmax(lanes: Argmax) -> Argmax:
+    value = row_max(lanes.value)
+    columns = tl.where(lanes.value == value, lanes.column, NO_CLASS)
+    return Argmax(value=value, column=-row_max(-columns))
+
+
+@triton.jit
+def report_changes(
+    check: LabelCheck, sample: tl.tensor, before: tl.tensor, after: tl.tensor, mask: tl.tensor
+) -> None:
+    """Count the labels that differ from those before them. The first to be counted is described."""
+    is_changed = mask & (before != after) & (before != NO_LABEL) & (after != NO_LABEL)
+    if in_any_row(is_changed):  # sharing an atomic's result costs a barrier
+        changes = tl.broadcast_to(check.changes, is_changed.shape)
+        count = tl.atomic_add(changes + _COUNT, 1, is_changed, sem="relaxed")
+        is_first = is_changed & (count == 0)
+        tl.store(changes + _SAMPLE, sample, is_first)
+        tl.store(changes + _BEFORE, before, is_first)
+        tl.store(changes + _AFTER, after, is_first)
+
+
+# Values that belong to a whole row are scalars, or [rows, 1] in a tile of several rows. The
+# compiler gives every tensor a layout, even one of shape [1, 1], and moves it between layouts
+# through shared memory, with barriers. A scalar has no layout.
+
+
+@triton.jit
+def row_sum(values: tl.tensor) -> tl.tensor:
+    sums = tl.sum(values, 1)
+    return tl.sum(sums, 0) if values.shape[0] == 1 else sums[:, None]
+
+
+@triton.jit
+def row_max(values: tl.tensor) -> tl.tensor:
+    maxima = tl.max(values, 1)
+    return tl.max(maxima, 0) if values.shape[0] == 1 else maxima[:, None]
+
+
+@triton.jit
+def largest_of_rows(value: tl.tensor) -> tl.tensor:
+    """A scalar, for loops and branches, which all rows of a tile take together."""
+    return value if len(value.shape) == 0 else tl.max(value)
+
+
+@triton.jit
+def in_any_row(condition: tl.tensor) -> tl.tensor:
+    return largest_of_rows(condition.to(tl.int32)) != 0
+
+
+@triton.jit
+def is_set(flag: tl.tensor) -> tl.tensor:
+    """The flag as a mask.
+
+    When the interpreter broadcasts the result of a scalar comparison, it gives it the operands'
+    type, which loads and stores refuse as a mask. So there the flag is broadcast first.
+    """
+    if _IS_INTERPRETED:
+        flag = tl.full((1, 1), flag, tl.int32)
+    return flag != 0
+
+
+@triton.jit
+def is_below(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Whether ``index`` is in [0, size)."""
+    return (index >= 0) & (index < size)
+
+
+@triton.jit
+def row_offset(row: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    """Where each row starts in a tensor that may have over 2**31 elements."""
+    return row.to(tl.int64) * STRIDE
+
+
+# Float32 arithmetic on memory of any float type. The interpreter's own casts to and from bfloat16
+# truncate, and get subnormal numbers wrong.
+
+
+@triton.jit
+def to_float32(values: tl.tensor) -> tl.tensor:
+    if _IS_INTERPRETED and values.dtype == tl.bfloat16:
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        values = bits.to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def round_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round float32 values to the nearest of ``DTYPE``, ties to even."""
+    if _IS_INTERPRETED and DTYPE.is_bf16():
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def store_float(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, round_to(values, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def weighted(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """A term of weight 0 is 0, even where the value is infinite."""
+    return tl.where(weight != 0, weight * value, 0.0)
+
+
+def kernel_batch(batch: Batch, visits: Tensor) -> KernelBatch:
+    logits, target, samples = batch
+    has_labels = target is not None and target.dtype is torch.int64
+    labels, probabilities = (target, None) if has_labels else (None, target)
+    return KernelBatch(logits, labels, probabilities, samples, samples.numel(), visits.numel())
+
+
+def kernel_rule(rule: Rule) -> KernelRule:
+    options = rule.options
+    return KernelRule(
+        rule.rates,
+        rule.weight,
+        options.burn_in,
+        options.update_every,
+        options.ignore_index,
+        options.label_smoothing,
+        options.init == "label",
+        options.lagged,
+        options.weighs_by_confidence,
+    )
+
+
+def label_check(table: TableTensors, has_labels: bool) -> LabelCheck:
+    return LabelCheck(has_labels and table.labels is not None, table.labels, table.label_changes)

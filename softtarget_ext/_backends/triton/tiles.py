@@ -15,7 +15,7 @@ from ..alignment import pack_width
 
 # The longest rows that stay in registers.
 MAX_DENSE_CLASSES_IN_REGISTERS = 4096  # twice as many spill
-MAX_SAMPLED_CLASSES_IN_REGISTERS = {True: 8192, False: 4096}  # by is_plain_call
+MAX_SAMPLED_CLASSES_IN_REGISTERS = {True: 8192, False: 4096}  # by reads_only_logits
 # Up to here, one launch finds repeated samples by comparing all pairs of rows.
 MAX_ROWS_COMPARED = 4096
 RUN_REACH = 64  # in a longer batch, a row is compared with this many on each side
@@ -39,7 +39,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class SampledTile(Tile):
-    """``windows.py`` explains vectors and edges, and ``draws.py`` the groups."""
+    """``sampled.py`` explains vectors, edges and groups."""
 
     stride: int  # between the rows of the logits, and of the gradient
     vector: int  # classes in one access
@@ -86,20 +86,25 @@ def scale_tile(classes: int, stride: int, vector: int) -> ScaleTile:
     )
 
 
-def is_plain_call(target_dtype: torch.dtype | None, has_weight: bool) -> bool:
+def reads_only_logits(target_dtype: torch.dtype | None, has_weight: bool) -> bool:
     """Whether the logits are all that the sampled pass reads of each class."""
     return not has_weight and target_dtype is not torch.float32
 
 
 def sampled_tile(
-    classes: int, stride: int, draws: int, vector: int, is_plain: bool, is_interpreted: bool = False
+    classes: int,
+    stride: int,
+    draws: int,
+    vector: int,
+    only_logits: bool,
+    is_interpreted: bool = False,
 ) -> SampledTile:
     slots = next_power_of_2(draws + 1)
-    if classes <= MAX_SAMPLED_CLASSES_IN_REGISTERS[is_plain]:
+    if classes <= MAX_SAMPLED_CLASSES_IN_REGISTERS[only_logits]:
         block = max(_MIN_BLOCK, next_power_of_2(classes))
         warps = max(1, block // 512, slots // 64)
     else:
-        block = 4096 if is_plain else 2048  # the others keep more sums for each lane
+        block = 4096 if only_logits else 2048  # the others keep more sums for each lane
         warps = 8
     # A draw searches the groups and then one group, which is least work if both are sqrt(classes).
     groups = min(next_power_of_2(math.isqrt(classes)), block // _MAX_VECTOR)
@@ -134,7 +139,7 @@ def row_stride(matrix: Tensor) -> int:
     return matrix.stride(0) if rows > 1 else classes
 
 
-def vector_width(logits: Tensor, *others: Tensor | None, is_plain: bool) -> int:
+def vector_width(logits: Tensor, *others: Tensor | None, only_logits: bool) -> int:
     """How many classes the sampled pass can access at once in these [rows, classes] tensors.
 
     It is 1 unless their rows all start equally far past a vector boundary, as whole tensors' do.
@@ -144,7 +149,7 @@ def vector_width(logits: Tensor, *others: Tensor | None, is_plain: bool) -> int:
     # through shared memory. So float16, whose gradient is float32, is read 8 bytes at a time.
     vector = ACCESS_BYTES // gradient_dtype(logits).itemsize
     shift = logits.data_ptr() // logits.itemsize
-    if classes <= MAX_SAMPLED_CLASSES_IN_REGISTERS[is_plain]:
+    if classes <= MAX_SAMPLED_CLASSES_IN_REGISTERS[only_logits]:
         # The block has no room to shift a short row, so every row must start on a boundary.
         vector, shift = math.gcd(vector, classes, stride), 0
     for tensor in (logits, *others):

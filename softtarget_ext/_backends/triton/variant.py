@@ -5,16 +5,20 @@ integer. That costs Python time at every launch. It also lets an address decide 
 over threads, which changes the order of its sums and so the bits of the table.
 """
 
+import re
+import subprocess
+import tempfile
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
 import triton
+import triton.language as tl
 from triton.compiler import ASTSource
 
 from ... import _compat
-from .spills import has_spills
 from .tiles import divide_up
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -37,12 +41,29 @@ class Pointer(NamedTuple):
     width: int = 1  # its address is promised to be a multiple of this many elements
 
 
+# The types of arguments, for annotating the named tuples that kernels take. Flags are integers.
+Int32 = Annotated[tl.tensor, "i32"]
+Int64 = Annotated[tl.tensor, "i64"]
+Float32 = Annotated[tl.tensor, "fp32"]
+Int32s = Annotated[tl.tensor, Pointer(torch.int32)]
+Int64s = Annotated[tl.tensor, Pointer(torch.int64)]
+Float32s = Annotated[tl.tensor, Pointer(torch.float32)]
+
+
+def type_of(annotation: Any, **fields: Any) -> Any:
+    """The type that an annotation states. ``fields`` replace those of a named tuple."""
+    if isinstance(annotation, type):
+        stated = get_type_hints(annotation, include_extras=True) | fields
+        return annotation(*map(type_of, stated.values()))
+    return getattr(annotation, "__metadata__", [annotation])[0]
+
+
 class Variant:
     """One build of a kernel.
 
-    ``types`` maps the name of each run-time argument to a ``Pointer``, a scalar type such as
-    ``"i32"``, None, or a named tuple of these. ``constants`` holds the compile-time arguments,
-    which come last. A program takes ``rows`` of the rows that ``launch`` is given.
+    ``types`` maps the name of each run-time argument to an annotation or a type: a ``Pointer``,
+    None, or a named tuple of types. ``constants`` holds the compile-time arguments, which come
+    last. A program takes ``rows`` of the rows that ``launch`` is given.
     ``registers`` limits each thread's on NVIDIA GPUs, unless that would make the kernel spill.
     """
 
@@ -56,9 +77,10 @@ class Variant:
         rows: int = 1,
         registers: int | None = None,
     ) -> None:
-        assert [*types, *constants] == kernel.arg_names
+        names = kernel.arg_names[: len(types)]
+        assert [*names, *constants] == kernel.arg_names
         self.kernel = kernel
-        self.types = types
+        self.types = {name: type_of(types[name]) for name in names}
         self.constants = constants
         self.warps = warps
         self.rows = rows
@@ -119,7 +141,7 @@ class Variant:
         if target.backend != "cuda":
             return triton.compile(source, target, options)
         kernel = triton.compile(source, target, {**options, "maxnreg": self.registers})
-        if has_spills(kernel.asm["cubin"]):
+        if _has_spills(kernel.asm["cubin"]):
             # ptxas spills to fit one more program on a multiprocessor, unless its limit is raised.
             # Which kernels it does that to changes with its version and the architecture.
             limit = min(_REGISTERS_PER_THREAD, _REGISTERS_PER_PROGRAM // (32 * self.warps))
@@ -148,3 +170,16 @@ def _without_bools(argument: Any) -> Any:
     if isinstance(argument, tuple):
         return type(argument)(*map(_without_bools, argument))
     return int(argument) if isinstance(argument, bool) else argument
+
+
+def _has_spills(cubin: bytes) -> bool:
+    """False if Triton was packaged without ``cuobjdump``: a spill costs only time."""
+    try:
+        cuobjdump = triton.knobs.nvidia.cuobjdump.path
+    except RuntimeError:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        usage = subprocess.run([cuobjdump, "-res-usage", path], capture_output=True, check=False)
+    return re.search(rb"STACK:[1-9]", usage.stdout) is not None

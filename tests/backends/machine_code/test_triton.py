@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import itertools
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -17,63 +18,69 @@ from softtarget_ext._backends.triton.tiles import (
 )
 from tests.backends.machine_code import triton_compiler
 from tests.backends.machine_code.sass import read_functions
-from tests.backends.machine_code.triton_compiler import Call
+from tests.backends.machine_code.triton_compiler import Case
 from tests.support.requirements import require
 
 LONG = MAX_ROWS_COMPARED + 1  # such a batch is linked and committed by other kernels
 
 # Every tile and every combination of types occurs once. Their full product would take hours, so
 # the options that need most registers go with the tiles that have fewest to spare.
-CALLS = [
-    Call(1, float32, "none", False, rows=LONG),
-    Call(10, float32, "labels", True, rows=LONG),
-    Call(16, float16, "labels", True),
-    Call(17, bfloat16, "none", True),
-    Call(30, bfloat16, "probabilities", False),
-    Call(32, float16, "none", True),
-    Call(33, float16, "none", False),
-    Call(64, bfloat16, "probabilities", True),
-    Call(100, float32, "none", True),
-    Call(255, float16, "probabilities", False),
-    Call(512, bfloat16, "none", False),
-    Call(1000, float32, "labels", False),
-    Call(2048, float32, "probabilities", False),
-    Call(4094, float32, "probabilities", True),
-    Call(4096, bfloat16, "labels", False),
-    Call(8192, float16, "labels", False),
-    Call(21841, float16, "probabilities", True),
-    Call(250_000, bfloat16, "labels", True),
+CASES = [
+    Case(1, float32, "none", False, rows=LONG),
+    Case(10, float32, "labels", True, rows=LONG),
+    Case(16, float16, "labels", True),
+    Case(17, bfloat16, "none", True),
+    Case(30, bfloat16, "probabilities", False),
+    Case(32, float16, "none", True),
+    Case(33, float16, "none", False),
+    Case(64, bfloat16, "probabilities", True),
+    Case(100, float32, "none", True),
+    Case(255, float16, "probabilities", False),
+    Case(512, bfloat16, "none", False),
+    Case(1000, float32, "labels", False),
+    Case(2048, float32, "probabilities", False),
+    Case(4094, float32, "probabilities", True),
+    Case(4096, bfloat16, "labels", False),
+    Case(8192, float16, "labels", False),
+    Case(21841, float16, "probabilities", True),
+    Case(250_000, bfloat16, "labels", True),
 ]
 
 NVIDIA = {f"sm_{number}": ("cuda", number, 32) for number in (80, 90, 100)}
-AMD = ("hip", "gfx942", 64)
+AMD = {"gfx942": ("hip", "gfx942", 64)}
 
-# A sampled kernel takes several times as long to compile, so only the usual call is built for every
+# A sampled kernel takes several times as long to compile, so only one is built for every
 # architecture. The others have the largest and smallest tiles, and the options that cost registers.
-USUAL_CALL = Call(50_257, bfloat16, "labels", False, draws=16)
+LANGUAGE_MODEL = Case(50_257, bfloat16, "labels", False, draws=16)
 SAMPLED_BUILDS = [
-    *((USUAL_CALL, architecture) for architecture in NVIDIA),
-    (Call(1, float16, "none", False, draws=1, rows=LONG), "sm_90"),
-    (Call(1000, float32, "labels", False, draws=16), "sm_80"),
-    (Call(1001, bfloat16, "probabilities", False, draws=3), "sm_100"),
-    (Call(4096, float32, "probabilities", True, draws=256), "sm_90"),
-    (Call(8192, float32, "labels", False, draws=256), "sm_100"),
-    (Call(21_841, float16, "labels", True, draws=16), "sm_100"),
-    (Call(128_256, float32, "probabilities", True, draws=32), "sm_80"),
-    (Call(262_144, bfloat16, "none", False, draws=256), "sm_90"),
+    *((LANGUAGE_MODEL, architecture) for architecture in NVIDIA),
+    (Case(1, float16, "none", False, draws=1, rows=LONG), "sm_90"),
+    (Case(1000, float32, "labels", False, draws=16), "sm_80"),
+    (Case(1001, bfloat16, "probabilities", False, draws=3), "sm_100"),
+    (Case(4096, float32, "probabilities", True, draws=256), "sm_90"),
+    (Case(8192, float32, "labels", False, draws=256), "sm_100"),
+    (Case(21_841, float16, "labels", True, draws=16), "sm_100"),
+    (Case(128_256, float32, "probabilities", True, draws=32), "sm_80"),
+    (Case(262_144, bfloat16, "none", False, draws=256), "sm_90"),
 ]
-SAMPLED_CALLS = list(dict.fromkeys(call for call, _ in SAMPLED_BUILDS))
+SAMPLED_CASES = list(dict.fromkeys(case for case, _ in SAMPLED_BUILDS))
 
 
-def call_id(call):
-    if not isinstance(call, Call):
+def case_id(case):
+    if not isinstance(case, Case):
         return None
-    draws = f"-{call.draws}-draws" if call.draws else ""
-    dtype = str(call.dtype).removeprefix("torch.")
-    return f"{call.classes}-{dtype}-{call.target}{'-weight' * call.has_weight}{draws}"
+    draws = f"-{case.draws}-draws" if case.draws else ""
+    dtype = str(case.dtype).removeprefix("torch.")
+    return f"{case.classes}-{dtype}-{case.target}{'-weight' * case.has_weight}{draws}"
 
 
-every_call = pytest.mark.parametrize("call", CALLS, ids=call_id)
+def sweep_except(builds, kept):
+    """Parameters for (case, architecture). Only the ``kept`` (classes, architecture) always run."""
+    assert kept <= {(case.classes, architecture) for case, architecture in builds}
+    return [
+        pytest.param(case, each, marks=() if (case.classes, each) in kept else pytest.mark.sweep)
+        for case, each in builds
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -85,17 +92,20 @@ def compiler():
         yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
-def test_the_calls_cover_every_tile_and_every_combination_of_types():
+def test_the_cases_cover_every_tile_and_every_combination_of_types():
     def tiles_of(class_counts):
         return {(tile.rows, tile.block, tile.warps) for tile in map(dense_tile, class_counts)}
 
-    assert tiles_of(call.classes for call in CALLS) == tiles_of(range(1, 40_000))
-    assert len({(call.dtype, call.target, call.has_weight) for call in CALLS}) == 3 * 3 * 2
+    assert tiles_of(case.classes for case in CASES) == tiles_of(range(1, 40_000))
+    assert len({(case.dtype, case.target, case.has_weight) for case in CASES}) == 3 * 3 * 2
 
 
 def test_class_boundaries_are_where_the_code_path_changes():
     def path(classes):
-        dense, sampled = dense_tile(classes), sampled_tile(classes, classes, 16, 1, is_plain=True)
+        dense, sampled = (
+            dense_tile(classes),
+            sampled_tile(classes, classes, 16, 1, only_logits=True),
+        )
         return dense.rows > 1, classes <= dense.block, classes <= sampled.block
 
     # The dense tile also depends on the class count modulo 4, so each step keeps that.
@@ -104,7 +114,7 @@ def test_class_boundaries_are_where_the_code_path_changes():
     assert set(last_of_path.values()) <= set(class_boundaries()) <= set(changes)
 
 
-STEP = Call(10, float32, "labels", False)
+STEP = Case(10, float32, "labels", False)
 LAUNCHES = {
     STEP: "link_rows dense_rows reduce_rows scale_rows",
     STEP._replace(reduction="none"): "link_rows dense_rows scale_rows",
@@ -112,14 +122,14 @@ LAUNCHES = {
     STEP._replace(draws=4): "count_divisor sampled_rows reduce_rows commit_rows scale_rows",
     STEP._replace(draws=4, reduction="sum"): "sampled_rows reduce_rows commit_rows scale_rows",
     STEP._replace(draws=4, target="probabilities", rows=LONG): (
-        "sampled_rows reduce_rows claim_samples write_claimed scale_rows"
+        "sampled_rows reduce_rows reserve_samples commit_reserved scale_rows"
     ),
 }
 
 
-@pytest.mark.parametrize("call", LAUNCHES, ids=LAUNCHES.values())
-def test_the_launches_of_a_step(compiler, call):
-    assert compiler(triton_compiler.launched_kernels, call) == LAUNCHES[call].split()
+@pytest.mark.parametrize("case", LAUNCHES, ids=LAUNCHES.values())
+def test_the_launches_of_a_step(compiler, case):
+    assert compiler(triton_compiler.launched_kernels, case) == LAUNCHES[case].split()
 
 
 @pytest.mark.parametrize("current_device", [0, 1])
@@ -128,30 +138,30 @@ def test_kernels_are_built_once_and_run_on_their_tensors_device(compiler, curren
     assert (launches, builds) == ([(1, "stream of 1", True)] * 8, 4)
 
 
-def test_no_sample_is_claimed_if_the_kernel_that_removes_claims_does_not_load(compiler):
-    call = STEP._replace(draws=4, rows=LONG)
-    launched = compiler(triton_compiler.launches_if_loading_fails, call, "write_claimed")
+def test_no_sample_is_reserved_if_the_kernel_that_commits_it_does_not_load(compiler):
+    case = STEP._replace(draws=4, rows=LONG)
+    launched = compiler(triton_compiler.launches_if_loading_fails, case, "commit_reserved")
     assert launched == ["count_divisor", "sampled_rows", "reduce_rows"]
 
 
-@pytest.mark.parametrize("call", CALLS + SAMPLED_CALLS, ids=call_id)
+@pytest.mark.parametrize("case", CASES + SAMPLED_CASES, ids=case_id)
 @pytest.mark.parametrize("offset", [0, 1])
-def test_arguments_are_what_their_kernels_were_built_for(compiler, call, offset):
-    assert compiler(triton_compiler.argument_mismatches, call, offset) == []
+def test_arguments_are_what_their_kernels_were_built_for(compiler, case, offset):
+    assert compiler(triton_compiler.argument_mismatches, case, offset) == []
 
 
 @pytest.mark.parametrize("target", ["labels", "probabilities"])
 def test_mode_batch_size_and_alignment_do_not_change_the_code_that_sums_a_row(compiler, target):
-    call = Call(1000, bfloat16, target, True)
-    assert compiler(triton_compiler.update_runs_the_code_of_loss, call)
+    case = Case(1000, bfloat16, target, True)
+    assert compiler(triton_compiler.update_runs_the_code_of_loss, case)
 
 
-@pytest.mark.parametrize("call", SAMPLED_CALLS, ids=call_id)
-def test_batch_size_and_alignment_change_only_the_width_of_sampled_accesses(compiler, call):
-    whole = compiler(triton_compiler.sampled_tile_of, call, 0)
-    shifted = compiler(triton_compiler.sampled_tile_of, call._replace(rows=5), 1)
+@pytest.mark.parametrize("case", SAMPLED_CASES, ids=case_id)
+def test_batch_size_and_alignment_change_only_the_width_of_sampled_accesses(compiler, case):
+    whole = compiler(triton_compiler.sampled_tile_of, case, 0)
+    shifted = compiler(triton_compiler.sampled_tile_of, case._replace(rows=5), 1)
     assert dataclasses.replace(shifted, vector=whole.vector) == whole
-    if call.target != "none":  # the gradient is a whole tensor, so no shift aligns both
+    if case.target != "none":  # the gradient is a whole tensor, so no shift aligns both
         assert shifted.vector == 1
 
 
@@ -164,29 +174,35 @@ def read_without_spills(builds, folder):
     return functions
 
 
-@every_call
-@pytest.mark.parametrize("architecture", NVIDIA)
-def test_nvidia_code(compiler, call, architecture, tmp_path):
-    builds = compiler(triton_compiler.build, call, NVIDIA[architecture])
+@pytest.mark.parametrize(
+    ("case", "architecture"),
+    sweep_except(
+        list(itertools.product(CASES, NVIDIA)),
+        {(10, "sm_80"), (1000, "sm_90"), (4094, "sm_100"), (21_841, "sm_90"), (250_000, "sm_80")},
+    ),
+    ids=case_id,
+)
+def test_nvidia_code(compiler, case, architecture, tmp_path):
+    builds = compiler(triton_compiler.build, case, NVIDIA[architecture])
     functions = read_without_spills(builds, tmp_path)
 
     dense = builds["dense_rows"]
-    assert dense.assembly.count("call.uni") >= 1 + (call.target == "labels")
+    assert dense.assembly.count("call.uni") >= 1 + (case.target == "labels")
     assert "__assertfail" in dense.assembly
     assert dense.shared_bytes <= 256, "a row passes through shared memory"
-    if call.classes % 4 == 0:
+    if case.classes % 4 == 0:
         assert 128 in functions["dense_rows"].access_bits("LDG")
         assert 128 in functions["dense_rows"].access_bits("STG")
-        check_every_tensor_is_loaded_four_classes_at_a_time(call, dense)
-    if call.classes > dense.constants["TILE"].block:
-        check_threads_sum_a_long_row_on_their_own(call, dense)
-    if call.target != "none" and call.classes > 16:  # shorter rows leave a thread fewer classes
+        check_every_tensor_is_loaded_four_classes_at_a_time(case, dense)
+    if case.classes > dense.constants["TILE"].block:
+        check_threads_sum_a_long_row_on_their_own(case, dense)
+    if case.target != "none" and case.classes > 16:  # shorter rows leave a thread fewer classes
         assert 128 in functions["scale_rows"].access_bits("LDG")
         # A float16 result is written from a float32 gradient, four classes at a time.
-        assert (64 if call.dtype is float16 else 128) in functions["scale_rows"].access_bits("STG")
+        assert (64 if case.dtype is float16 else 128) in functions["scale_rows"].access_bits("STG")
 
 
-def check_threads_sum_a_long_row_on_their_own(call, dense):
+def check_threads_sum_a_long_row_on_their_own(case, dense):
     """The sweep for the sums, and that for a probability target's label, exchange nothing."""
     _, *blocks = re.split(r"^(\$L__BB\w+):", dense.assembly, flags=re.MULTILINE)
     loops = [
@@ -195,34 +211,40 @@ def check_threads_sum_a_long_row_on_their_own(call, dense):
         if f"{label};" in code
     ]
     sweeps = [code for code in loops if "ld.global" in code and "st.global" not in code]
-    assert len(sweeps) == 1 + (call.target == "probabilities")
+    assert len(sweeps) == 1 + (case.target == "probabilities")
     assert not any(re.search(r"shfl\.|redux\.|bar\.sync", code) for code in sweeps)
 
 
-def check_every_tensor_is_loaded_four_classes_at_a_time(call, dense):
+def check_every_tensor_is_loaded_four_classes_at_a_time(case, dense):
     tile = dense.constants["TILE"]
     classes, rows, block = tile.classes, tile.rows, tile.block
-    tensors = 2 + (call.target == "probabilities") + call.has_weight
+    tensors = 2 + (case.target == "probabilities") + case.has_weight
     loads_per_chunk = tensors * rows * block // (4 * 32 * dense.warps)
     sweeps = 1 if classes <= block else 2
     assert len(re.findall(r"ld\.global\.v[24]\.", dense.assembly)) == sweeps * loads_per_chunk
 
 
-@pytest.mark.parametrize(("call", "architecture"), SAMPLED_BUILDS, ids=call_id)
-def test_sampled_nvidia_code(compiler, call, architecture, tmp_path):
-    builds = compiler(triton_compiler.build, call, NVIDIA[architecture])
+@pytest.mark.parametrize(
+    ("case", "architecture"),
+    sweep_except(
+        SAMPLED_BUILDS, {(1, "sm_90"), (1000, "sm_80"), (50_257, "sm_90"), (128_256, "sm_80")}
+    ),
+    ids=case_id,
+)
+def test_sampled_nvidia_code(compiler, case, architecture, tmp_path):
+    builds = compiler(triton_compiler.build, case, NVIDIA[architecture])
     code = read_without_spills(builds, tmp_path)["sampled_rows"]
     sampled = builds["sampled_rows"]
     tile = sampled.constants["TILE"]
 
     # The index, the visits, the draws and the label.
-    assert sampled.assembly.count("call.uni") >= 3 + (call.target == "labels")
+    assert sampled.assembly.count("call.uni") >= 3 + (case.target == "labels")
     assert "__assertfail" in sampled.assembly
     assert sampled.shared_bytes <= 4096, "a chunk passes through shared memory"
-    if call.classes > tile.block or call.classes % 8 == 0:
-        assert (64 if call.dtype is float16 else 128) in code.access_bits("LDG")
-        assert call.target == "none" or 128 in code.access_bits("STG")
-    if call == USUAL_CALL:
+    if case.classes > tile.block or case.classes % 8 == 0:
+        assert (64 if case.dtype is float16 else 128) in code.access_bits("LDG")
+        assert case.target == "none" or 128 in code.access_bits("STG")
+    if case == LANGUAGE_MODEL:
         check_both_sweeps_are_wide(sampled, code)
 
 
@@ -235,15 +257,17 @@ def check_both_sweeps_are_wide(sampled, code):
 
 
 def test_padded_rows_of_an_odd_vocabulary_take_wide_accesses(compiler, tmp_path):
-    builds = compiler(triton_compiler.build, USUAL_CALL._replace(stride=50_264), NVIDIA["sm_90"])
+    builds = compiler(
+        triton_compiler.build, LANGUAGE_MODEL._replace(stride=50_264), NVIDIA["sm_90"]
+    )
     code = read_without_spills(builds, tmp_path)
     check_both_sweeps_are_wide(builds["sampled_rows"], code["sampled_rows"])
     assert 128 in code["scale_rows"].access_bits("LDG") & code["scale_rows"].access_bits("STG")
 
 
 def test_misaligned_rows_take_no_wide_accesses(compiler, tmp_path):
-    call = Call(1000, float32, "labels", False, draws=16)
-    builds = compiler(triton_compiler.build, call, NVIDIA["sm_90"], 1)
+    case = Case(1000, float32, "labels", False, draws=16)
+    builds = compiler(triton_compiler.build, case, NVIDIA["sm_90"], 1)
     code = read_without_spills(builds, tmp_path)["sampled_rows"]
     assert 128 not in code.access_bits("LDG") | code.access_bits("STG")
 
@@ -254,12 +278,18 @@ def check_amd_does_not_spill(builds):
 
 
 @pytest.mark.parametrize(
-    "call",
-    [USUAL_CALL, Call(4096, float32, "probabilities", True, draws=256, rows=LONG)],
-    ids=call_id,
+    "case",
+    [
+        LANGUAGE_MODEL,
+        pytest.param(
+            Case(4096, float32, "probabilities", True, draws=256, rows=LONG),
+            marks=pytest.mark.sweep,
+        ),
+    ],
+    ids=case_id,
 )
-def test_sampled_amd_code(compiler, call):
-    builds = compiler(triton_compiler.build, call, AMD)
+def test_sampled_amd_code(compiler, case):
+    builds = compiler(triton_compiler.build, case, AMD["gfx942"])
     check_amd_does_not_spill(builds)
     assembly = builds["sampled_rows"].assembly
     assert "s_trap" in assembly, "the range assertion is missing"
@@ -267,10 +297,14 @@ def test_sampled_amd_code(compiler, call):
     assert "global_store_dwordx4" in assembly
 
 
-@every_call
-def test_amd_code(compiler, call):
-    builds = compiler(triton_compiler.build, call, AMD)
+@pytest.mark.parametrize(
+    ("case", "architecture"),
+    sweep_except(list(itertools.product(CASES, AMD)), {(1000, "gfx942")}),
+    ids=case_id,
+)
+def test_amd_code(compiler, case, architecture):
+    builds = compiler(triton_compiler.build, case, AMD[architecture])
     check_amd_does_not_spill(builds)
     assert "s_trap" in builds["dense_rows"].assembly, "the range assertion is missing"
-    if call.classes % 4 == 0 and call.classes > 128:  # shorter rows leave a lane fewer than four
+    if case.classes % 4 == 0 and case.classes > 128:  # shorter rows leave a lane fewer than four
         assert "global_load_dwordx4" in builds["dense_rows"].assembly

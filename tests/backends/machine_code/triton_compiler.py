@@ -17,7 +17,7 @@ from softtarget_ext._operands import Batch, Outputs, Rule, SampledTensors
 from softtarget_ext._options import Options
 
 
-class Call(NamedTuple):
+class Case(NamedTuple):
     classes: int
     dtype: torch.dtype
     target: str  # "labels", "probabilities", or "none" to observe
@@ -40,17 +40,17 @@ def leave_the_interpreter():
     os.environ.pop("TRITON_INTERPRET", None)
 
 
-def launched_kernels(call):
-    return [variant.kernel.__name__ for variant, _ in _launches(call)]
+def launched_kernels(case):
+    return [variant.kernel.__name__ for variant, _ in _launches(case)]
 
 
-def argument_mismatches(call, offset):
+def argument_mismatches(case, offset):
     """The arguments that are not of the type or alignment that their kernel was built for."""
     from softtarget_ext._backends.triton.variant import _leaves
 
     return [
         f"{variant.kernel.__name__}{list(path)}: {value!r:.40} is no {type_}"
-        for variant, arguments in _launches(call, offset)
+        for variant, arguments in _launches(case, offset)
         for (path, type_), (_, value) in zip(
             _leaves(tuple(variant.types.values())),
             _leaves(arguments),
@@ -60,7 +60,7 @@ def argument_mismatches(call, offset):
     ]
 
 
-def update_runs_the_code_of_loss(call):
+def update_runs_the_code_of_loss(case):
     """Whether ``update`` on shifted views takes the build that a longer batch's ``loss`` does."""
     backend = _backends.BACKENDS["triton"]
 
@@ -69,14 +69,14 @@ def update_runs_the_code_of_loss(call):
     def update_instead(batch, table, rule, record, outputs):
         dense_pass(batch, table, rule, record, None)
 
-    of_loss = {variant for variant, _ in _launches(call._replace(rows=300))}
+    of_loss = {variant for variant, _ in _launches(case._replace(rows=300))}
     with mock.patch.object(backend, "dense_pass", update_instead):
-        of_update = _launches(call, offset=1)
+        of_update = _launches(case, offset=1)
     (visit,) = (variant for variant, _ in of_update if variant.kernel.__name__ == "dense_rows")
     return visit in of_loss
 
 
-def launches_as_on_a_gpu(call, current_device):
+def launches_as_on_a_gpu(case, current_device):
     """Two steps on device 1: each launch's current device, stream and arity, and the builds."""
     from softtarget_ext._backends.triton.variant import Variant
 
@@ -97,14 +97,14 @@ def launches_as_on_a_gpu(call, current_device):
         mock.patch("triton.runtime.driver"),
         mock.patch.object(Variant, "compile", return_value=defaultdict(lambda: run)) as compiled,
     ):
-        for variant, arguments in _launches(call) * 2:
-            variant.launch(1, call.rows, *arguments)
-    for variant, _ in _launches(call):
+        for variant, arguments in _launches(case) * 2:
+            variant.launch(1, case.rows, *arguments)
+    for variant, _ in _launches(case):
         variant._built.clear()
     return seen, compiled.call_count
 
 
-def launches_if_loading_fails(call, failing_kernel):
+def launches_if_loading_fails(case, failing_kernel):
     """The kernels that run on a GPU that has no memory left to load ``failing_kernel``."""
     from softtarget_ext._backends.triton.variant import Variant
 
@@ -125,20 +125,20 @@ def launches_if_loading_fails(call, failing_kernel):
         mock.patch.object(Variant, "compile", compile_lazily),
         contextlib.suppress(MemoryError),
     ):
-        _step(call)
-    for variant, _ in _launches(call):
+        _step(case)
+    for variant, _ in _launches(case):
         variant._built.clear()
     return launched
 
 
-def sampled_tile_of(call, offset):
-    (variant,) = (each for each, _ in _launches(call, offset) if "seeds" in each.types)
+def sampled_tile_of(case, offset):
+    (variant,) = (each for each, _ in _launches(case, offset) if "seeds" in each.types)
     return variant.constants["TILE"]
 
 
-def build(call, target, offset=0):
-    """Each kernel of the call, by name, built for ``GPUTarget(*target)``."""
-    launches = _launches(call, offset)
+def build(case, target, offset=0):
+    """Each kernel of the case, by name, built for ``GPUTarget(*target)``."""
+    launches = _launches(case, offset)
     return {variant.kernel.__name__: _build(variant, target) for variant, _ in launches}
 
 
@@ -152,7 +152,7 @@ def _build(variant, target):
     return Build(variant.constants, variant.warps, shared_bytes, assembly, kernel.asm.get("cubin"))
 
 
-def _launches(call, offset=0):
+def _launches(case, offset=0):
     """Each variant, with its arguments, that a forward and a backward pass ask for."""
     from softtarget_ext._backends.triton.variant import Variant
 
@@ -160,46 +160,46 @@ def _launches(call, offset=0):
         mock.patch.object(Variant, "prepare"),
         mock.patch.object(Variant, "launch", autospec=True) as launch,
     ):
-        if call.stride:
-            _padded_step(call)
+        if case.stride:
+            _padded_step(case)
         else:
-            _step(call, offset)
+            _step(case, offset)
     return [(launched.args[0], launched.args[3:]) for launched in launch.call_args_list]
 
 
-def _padded_step(call):
+def _padded_step(case):
     """As the fused head calls the back end: the gradient overwrites the logits."""
-    rows, backend = call.rows, _backends.BACKENDS["triton"]
-    logits = torch.zeros(rows, call.stride, dtype=call.dtype)[:, : call.classes]
+    rows, backend = case.rows, _backends.BACKENDS["triton"]
+    logits = torch.zeros(rows, case.stride, dtype=case.dtype)[:, : case.classes]
     index, counts = torch.arange(rows), torch.zeros(rows, dtype=torch.int32)
-    table = SampledTensors(counts.new_zeros(rows, call.draws), counts)
+    table = SampledTensors(counts.new_zeros(rows, case.draws), counts)
     outputs = Outputs(torch.zeros(rows), logits, torch.zeros(2, rows))
     rule = Rule(torch.zeros(2), None, Options(reduction="none"))
     backend.sampled_pass(Batch(logits, index, index), table, rule, index, None, outputs)
     backend.backward(logits, outputs.factors, outputs.loss, logits)
 
 
-def _step(call, offset=0):
+def _step(case, offset=0):
     def zeros(*shape, dtype=torch.float32):
         return torch.zeros(offset + torch.Size(shape).numel(), dtype=dtype)[offset:].view(shape)
 
-    rows, weight = call.rows, zeros(call.classes) if call.has_weight else None
+    rows, weight = case.rows, zeros(case.classes) if case.has_weight else None
     criterion = SoftTargetLoss(
         rows,
-        call.classes,
+        case.classes,
         weight=weight,
-        draws=call.draws,
-        reduction=call.reduction,
+        draws=case.draws,
+        reduction=case.reduction,
         backend="triton",
     )
-    logits = zeros(rows, call.classes, dtype=call.dtype).requires_grad_()
+    logits = zeros(rows, case.classes, dtype=case.dtype).requires_grad_()
     index = torch.arange(rows)
     with mock.patch.object(_backends.BACKENDS["triton"], "why_unavailable", return_value=None):
-        if call.target == "none":
+        if case.target == "none":
             criterion.observe(logits, index)
         else:
             target = (
-                zeros(rows, dtype=torch.int64) if call.target == "labels" else zeros(*logits.shape)
+                zeros(rows, dtype=torch.int64) if case.target == "labels" else zeros(*logits.shape)
             )
             criterion(logits, target, index).sum().backward()
 

@@ -34,13 +34,12 @@ def test_a_mean_leaves_scales_of_exactly_one(backend, monkeypatch, draws, weight
 
 
 def test_the_count_takes_every_row_of_a_long_batch(backend):
-    from softtarget_ext._backends.triton.divisor import Count
-    from softtarget_ext._backends.triton.signatures import count_variant
+    from softtarget_ext._backends.triton.reduction import Count, launch_count
 
     rows, weight = 5000, class_weights().to(backend.device)
     labels = torch.randint(10, (rows,), device=backend.device)
     terms = torch.zeros(2 * rows + 1, device=backend.device)
-    count_variant().launch(terms.get_device(), 1, Count(labels, weight, terms, rows, 10, 3))
+    launch_count(terms.get_device(), Count(labels, weight, terms, rows, 10, 3))
     assert terms[-1] == (1 / weight[labels[labels != 3]].double().sum()).float()
 
 

@@ -5,39 +5,61 @@ of one chunk is read once and stays in registers. A longer row is read twice, th
 its end, which is the part most likely to be in the cache.
 """
 
+import functools
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from .batch import NO_ROW, KernelBatch, Rows, read_rows, row_offset, smoothed_label
-from .flags import is_set
-from .floats import FLOAT32_MAX, store_float, to_float32
-from .label_check import (
-    NO_LABEL,
-    Argmax,
-    LabelCheck,
-    empty_argmax,
-    merge_argmax,
-    reduce_argmax,
-    report_changes,
+from ..._checks import check_ranges
+from ..._operands import Batch, DenseTensors, Outputs, Rule
+from ..alignment import aligned, pack_width
+from . import tiles
+from .reduction import (
+    KernelOutputs,
+    kernel_outputs,
+    launch_count,
+    operand_types,
+    reduce_loss,
+    with_gradient_scale,
+    write_row_outputs,
 )
-from .outputs import KernelOutputs, load_gradient_scale, write_row_outputs
+from .repeats import Keys, link
 from .rule import (
+    FLOAT32_MAX,
+    NO_LABEL,
+    NO_ROW,
+    Argmax,
     Chunk,
+    KernelBatch,
     KernelRule,
+    LabelCheck,
     RowResult,
+    Sums,
+    TileRows,
     Visit,
     average_at,
-    empty_sums,
+    empty_argmax,
     finish_row,
     gradient_at,
+    is_set,
+    kernel_batch,
+    kernel_rule,
+    label_check,
     make_chunk,
-    merge_sums,
+    merge_argmax,
     plan_visit,
-    sum_chunk,
-    total_sums,
+    read_rows,
+    reduce_argmax,
+    report_changes,
+    row_offset,
+    smoothed_label,
+    store_float,
+    to_float32,
+    weighted,
 )
+from .variant import IS_INTERPRETED, Int32, Int32s, Pointer, Variant, type_of
 
 # A long row's sums are kept for each lane, so threads exchange nothing until the sweep has ended.
 # A lane takes this many classes of each chunk, all of which one thread holds.
@@ -46,7 +68,7 @@ _FOLDS = tl.constexpr(4)
 
 class KernelDenseTable(NamedTuple):
     ema: tl.tensor  # [samples, classes]
-    visits: tl.tensor  # [samples]
+    visits: Int32s  # [samples]
 
 
 class RawChunk(NamedTuple):
@@ -69,7 +91,7 @@ def dense_rows(
     records: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    outputs = load_gradient_scale(outputs, batch.num_rows)
+    outputs = with_gradient_scale(outputs, batch.num_rows)
     row = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     earlier = tl.load(links + row, (row < batch.num_rows) & is_set(records), other=NO_ROW)
     first = read_rows(batch, rule, row, TILE.classes)
@@ -80,7 +102,9 @@ def dense_rows(
         label = first.label
         if batch.labels is not None:
             label = tl.load(batch.labels + row, is_row, other=0).to(tl.int32)
-        rows = Rows(row=row, sample=first.sample, label=label, is_counted=is_row & first.is_counted)
+        rows = TileRows(
+            row=row, sample=first.sample, label=label, is_counted=is_row & first.is_counted
+        )
         _visit(batch, table, check, rule, outputs, rows, is_set(records), TILE)
         row = following
 
@@ -92,7 +116,7 @@ def _visit(
     check: LabelCheck,
     rule: KernelRule,
     outputs: KernelOutputs,
-    rows: Rows,
+    rows: TileRows,
     records: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
@@ -117,7 +141,7 @@ def _visit(
         if batch.probabilities is not None and check.is_on != 0:
             argmax = merge_argmax(argmax, reduce_argmax(_candidates(raw, CLASSES)))
         chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
-        result = finish_row(sum_chunk(chunk, -FLOAT32_MAX), visit.target)
+        result = finish_row(_sum_chunk(chunk, -FLOAT32_MAX), visit.target)
         largest_average = _write(
             table, rule, outputs, rows, visit, result, chunk, largest_average, CLASSES
         )
@@ -129,12 +153,12 @@ def _visit(
                 raw = _load(batch, table, rows, start + columns, CLASSES)
                 lanes = merge_argmax(lanes, _candidates(raw, CLASSES))
             argmax = merge_argmax(argmax, reduce_argmax(lanes))
-        sums = empty_sums(TILE.rows, BLOCK // _FOLDS)
+        sums = _empty_sums(TILE.rows, BLOCK // _FOLDS)
         for start in range(0, CLASSES, BLOCK):
             raw = _load(batch, table, rows, start + columns, CLASSES)
             chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
-            sums = merge_sums(sums, sum_chunk(_folded(chunk), sums.largest))
-        result = finish_row(total_sums(sums), visit.target)
+            sums = _merge_sums(sums, _sum_chunk(_folded(chunk), sums.largest))
+        result = finish_row(_total_sums(sums), visit.target)
         for done in range(0, CLASSES, BLOCK):
             start = (CLASSES - 1) // BLOCK * BLOCK - done
             raw = _load(batch, table, rows, start + columns, CLASSES)
@@ -159,7 +183,7 @@ def _visit(
 def _load(
     batch: KernelBatch,
     table: KernelDenseTable,
-    rows: Rows,
+    rows: TileRows,
     column: tl.tensor,
     CLASSES: tl.constexpr,
 ) -> RawChunk:
@@ -184,7 +208,7 @@ def _candidates(raw: RawChunk, CLASSES: tl.constexpr) -> Argmax:
 def _to_chunk(
     batch: KernelBatch,
     rule: KernelRule,
-    rows: Rows,
+    rows: TileRows,
     visit: Visit,
     raw: RawChunk,
     CLASSES: tl.constexpr,
@@ -221,11 +245,93 @@ def _folded(chunk: Chunk) -> Chunk:
 
 
 @triton.jit
+def _empty_sums(ROWS: tl.constexpr, LANES: tl.constexpr) -> Sums:
+    zero = tl.full((ROWS, 1, LANES), 0, tl.float32)
+    # Not -inf, or a chunk of masked classes would be shifted to -inf - -inf, which is NaN.
+    lowest = zero - FLOAT32_MAX
+    return Sums(
+        largest=lowest, exp=zero, fixed_mass=zero, fixed_dot=zero, live_mass=zero, live_dot=zero
+    )
+
+
+@triton.jit
+def _sum_chunk(chunk: Chunk, least_shift: tl.tensor) -> Sums:
+    """The sums along axis 1, shifted by the largest logit or by ``least_shift`` if that is more."""
+    largest = tl.maximum(tl.max(chunk.logits, 1, keep_dims=True), least_shift)
+    shifted = chunk.logits - largest
+    # The dot products go first, to free the registers of the shifted logits.
+    fixed_dot = tl.sum(weighted(chunk.fixed_target, shifted), 1, keep_dims=True)
+    exp = tl.exp(shifted)
+    live = chunk.weight * exp
+    return Sums(
+        largest=largest,
+        fixed_dot=fixed_dot,
+        live_dot=tl.sum(weighted(live, shifted), 1, keep_dims=True),
+        fixed_mass=tl.sum(chunk.fixed_target, 1, keep_dims=True),
+        live_mass=tl.sum(live, 1, keep_dims=True),
+        exp=tl.sum(exp, 1, keep_dims=True),
+    )
+
+
+@triton.jit
+def _merge_sums(earlier: Sums, later: Sums) -> Sums:
+    """Rescale the earlier sums to the later shift, which is no smaller, and add."""
+    earlier = _shifted_to(earlier, later.largest)
+    return Sums(
+        largest=later.largest,
+        exp=later.exp + earlier.exp,
+        fixed_mass=later.fixed_mass + earlier.fixed_mass,
+        fixed_dot=later.fixed_dot + earlier.fixed_dot,
+        live_mass=later.live_mass + earlier.live_mass,
+        live_dot=later.live_dot + earlier.live_dot,
+    )
+
+
+@triton.jit
+def _total_sums(lanes: Sums) -> Sums:
+    """The sums of whole rows, from those of their lanes, which are [rows, 1, lanes]."""
+    # In two dimensions the totals get the layout of the chunks that they are used with.
+    SHAPE: tl.constexpr = (lanes.exp.shape[0], lanes.exp.shape[2])
+    lanes = Sums(
+        largest=tl.reshape(lanes.largest, SHAPE),
+        exp=tl.reshape(lanes.exp, SHAPE),
+        fixed_mass=tl.reshape(lanes.fixed_mass, SHAPE),
+        fixed_dot=tl.reshape(lanes.fixed_dot, SHAPE),
+        live_mass=tl.reshape(lanes.live_mass, SHAPE),
+        live_dot=tl.reshape(lanes.live_dot, SHAPE),
+    )
+    lanes = _shifted_to(lanes, tl.max(lanes.largest, 1, keep_dims=True))
+    return Sums(
+        largest=lanes.largest,
+        exp=tl.sum(lanes.exp, 1, keep_dims=True),
+        fixed_mass=tl.sum(lanes.fixed_mass, 1, keep_dims=True),
+        fixed_dot=tl.sum(lanes.fixed_dot, 1, keep_dims=True),
+        live_mass=tl.sum(lanes.live_mass, 1, keep_dims=True),
+        live_dot=tl.sum(lanes.live_dot, 1, keep_dims=True),
+    )
+
+
+@triton.jit
+def _shifted_to(sums: Sums, largest: tl.tensor) -> Sums:
+    change = sums.largest - largest
+    decay = tl.exp(change)
+    live_mass = decay * sums.live_mass
+    return Sums(
+        largest=largest,
+        exp=decay * sums.exp,
+        fixed_mass=sums.fixed_mass,
+        fixed_dot=sums.fixed_dot + weighted(sums.fixed_mass, change),
+        live_mass=live_mass,
+        live_dot=weighted(decay, sums.live_dot) + weighted(live_mass, change),
+    )
+
+
+@triton.jit
 def _write(
     table: KernelDenseTable,
     rule: KernelRule,
     outputs: KernelOutputs,
-    rows: Rows,
+    rows: TileRows,
     visit: Visit,
     result: RowResult,
     chunk: Chunk,
@@ -248,3 +354,53 @@ def _write(
             (rows.row != NO_ROW) & is_class,
         )
     return largest_average
+
+
+def dense_pass(
+    batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
+) -> None:
+    if IS_INTERPRETED:  # which ignores device assertions
+        check_ranges(batch, len(table.visits), rule.options.ignore_index)
+    batch, aligned_table, rule = aligned(batch, table, rule)
+    logits, target, samples = batch
+    device, (rows, classes) = logits.get_device(), logits.shape
+    inputs = kernel_batch(batch, table.visits)
+    results, count = kernel_outputs(outputs, inputs, rule)
+    if record:
+        links = table.visits.new_empty(2, rows)
+        link(device, Keys(samples, inputs.labels, rule.options.ignore_index, rows), links, count)
+    else:
+        links = table.visits  # any int32 tensor, since no link is read
+        launch_count(device, count)
+    target_dtype = None if target is None else target.dtype
+    _variant(classes, logits.dtype, target_dtype, rule.weight is not None).launch(
+        device,
+        rows,
+        inputs,
+        KernelDenseTable(aligned_table.ema, table.visits),
+        label_check(table, record and target is not None),
+        kernel_rule(rule),
+        results,
+        links,
+        record,
+    )
+    if record and aligned_table.ema is not table.ema:
+        table.ema.copy_(aligned_table.ema)
+    if outputs is not None:
+        reduce_loss(device, rows, results.terms, outputs, rule)
+
+
+@functools.cache
+def _variant(
+    classes: int, dtype: torch.dtype, target_dtype: torch.dtype | None, has_weight: bool
+) -> Variant:
+    width = pack_width(classes)
+    types = {
+        **operand_types(dtype, target_dtype, has_weight, width),
+        "table": type_of(KernelDenseTable, ema=Pointer(torch.float32, width)),
+        "check": LabelCheck,
+        "links": Int32s,
+        "records": Int32,
+    }
+    tile = tiles.dense_tile(classes, IS_INTERPRETED)
+    return Variant(dense_rows, types, {"TILE": tile}, warps=tile.warps, rows=tile.rows)
