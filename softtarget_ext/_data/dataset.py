@@ -1,22 +1,24 @@
 """Gives the items of a data set their sample numbers."""
 
+import copy
+import dataclasses
+import functools
+from collections import UserDict, namedtuple
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import IterableDataset, Subset
-
-from .forwarding import DatasetWrapper
-from .items import with_index
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset
 
 _NEEDS_SEPARATE_ITEMS = (
     "IndexedDataset cannot number a filtered batch, and a collated one needs criterion.track()"
 )
 
 
-class IndexedDataset(DatasetWrapper):
+class IndexedDataset(Dataset[Any]):
     """A map-style data set whose items also carry their sample number::
 
         for x, y, index in DataLoader(IndexedDataset(train_set), batch_size=64, shuffle=True):
@@ -26,7 +28,8 @@ class IndexedDataset(DatasetWrapper):
     the key ``"index"``. Any other item becomes ``(item, index)``.
 
     Attributes are read, assigned and deleted on the wrapped data set, so ``wrapped.transform = t``
-    and ``wrapped.set_epoch(e)`` take effect.
+    and ``wrapped.set_epoch(e)`` take effect. A subclass keeps as its own those that its
+    constructor sets, or that the data set lacks.
 
     A sample's number is its position in ``dataset``, so wrap after splitting and concatenating.
     A ``Subset`` taken afterwards keeps the numbers of the whole set, and two wrapped sets both
@@ -51,23 +54,79 @@ class IndexedDataset(DatasetWrapper):
     def __getitem__(self, key: Any) -> Any:
         numbers = sample_numbers(key, len(self))
         index = torch.from_numpy(numbers) if numbers.ndim else int(numbers)
-        return with_index(self.dataset[key], index)
+        return _with_index(self.dataset[key], index)
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
         if _overrides_only_getitem(type(self)):
             return [self[key] for key in keys]
         numbers = sample_numbers(keys, len(self)).tolist()
         items = fetch_separate_items(self.dataset, keys, _NEEDS_SEPARATE_ITEMS)
-        return [with_index(item, index) for item, index in zip(items, numbers, strict=True)]
+        return [_with_index(item, index) for item, index in zip(items, numbers, strict=True)]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dataset!r:.200})"
 
+    def __getattr__(self, name: str) -> Any:
+        # Special names such as __deepcopy__ and __array__ would bypass the wrapper.
+        if name.startswith("__") or "dataset" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self._on_dataset("read", getattr, name)
 
-def _overrides_only_getitem(cls: type) -> bool:
-    """A ``DataLoader`` prefers the inherited ``__getitems__``, which would skip the override."""
-    nearest = next(c for c in cls.__mro__ if {"__getitem__", "__getitems__"} & vars(c).keys())
-    return "__getitems__" not in vars(nearest)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._owns(name):
+            object.__setattr__(self, name, value)
+        else:
+            self._on_dataset("set", setattr, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._owns(name):
+            object.__delattr__(self, name)
+        else:
+            self._on_dataset("delete", delattr, name)
+
+    def __dir__(self) -> list[str]:
+        forwarded = (name for name in dir(self.dataset) if not name.startswith("__"))
+        return sorted({*dir(type(self)), *vars(self), *forwarded})
+
+    def __copy__(self) -> "IndexedDataset":
+        """As with a copy of the data set, assigning to its attributes leaves the original alone."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        if hasattr(self.dataset, "__dict__"):
+            copied.dataset = copy.copy(self.dataset)
+        return copied
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # A subclass may set a `transform` of its own, which must not replace the data set's.
+        super().__init_subclass__(**options)
+        constructor = cls.__init__
+
+        @functools.wraps(constructor)
+        def construct(self: IndexedDataset, *args: Any, **kwargs: Any) -> None:
+            is_outermost = "_is_in_constructor" not in vars(self)
+            vars(self)["_is_in_constructor"] = True
+            constructor(self, *args, **kwargs)
+            if is_outermost:
+                del self._is_in_constructor
+
+        if "__init__" in vars(cls):
+            cls.__init__ = construct  # type: ignore[method-assign]
+
+    def _owns(self, name: str) -> bool:
+        own = vars(self)
+        if "dataset" not in own or "_is_in_constructor" in own or name in own:
+            return True
+        is_subclass = type(self) is not IndexedDataset
+        return hasattr(type(self), name) or (is_subclass and not hasattr(self.dataset, name))
+
+    def _on_dataset(self, verb: str, action: Any, name: str, *value: Any) -> Any:
+        try:
+            return action(self.dataset, name, *value)
+        except AttributeError as error:
+            raise AttributeError(
+                f"{type(self).__name__} cannot {verb} {name!r} on the "
+                f"{type(self.dataset).__name__} that it wraps: {error}"
+            ) from error
 
 
 def is_map_style(dataset: Any) -> bool:
@@ -111,3 +170,83 @@ def whole_dataset(dataset: Any) -> tuple[Any, NDArray[np.int64]]:
         return dataset, np.arange(len(dataset))
     whole, positions = whole_dataset(dataset.dataset)
     return whole, positions[sample_numbers(dataset.indices, len(positions))]
+
+
+def _overrides_only_getitem(cls: type) -> bool:
+    """A ``DataLoader`` prefers the inherited ``__getitems__``, which would skip the override."""
+    nearest = next(c for c in cls.__mro__ if {"__getitem__", "__getitems__"} & vars(c).keys())
+    return "__getitems__" not in vars(nearest)
+
+
+def _with_index(item: Any, index: int | Tensor) -> Any:
+    fields = getattr(item, "_fields", ()) if isinstance(item, tuple) else ()
+    if "index" in (item if isinstance(item, Mapping) else fields):
+        raise ValueError(
+            "the data set's items already have an 'index', which IndexedDataset would overwrite: "
+            "rename it or, if it is the sample number, use the data set unwrapped"
+        )
+    if isinstance(item, Mapping):
+        # A copy, since data sets return the dicts that they store.
+        indexed = copy.copy(item) if isinstance(item, dict | UserDict) else dict(item)
+        indexed["index"] = index
+        return indexed
+    if isinstance(item, list):
+        return [*item, index]
+    if isinstance(item, tuple):
+        return _named_with_index(fields, (*item, index)) if fields else (*item, index)
+    return _ObjectWithIndex((item, index)) if _has_attributes(item) else (item, index)
+
+
+def _has_attributes(item: Any) -> bool:
+    if isinstance(item, Tensor | np.ndarray):
+        return False
+    return hasattr(item, "__dict__") or hasattr(item, "__slots__") or dataclasses.is_dataclass(item)
+
+
+class _ObjectWithIndex(tuple[Any, Any]):
+    """``(item, index)`` with the item's attributes, for a ``collate_fn`` written for the item."""
+
+    __slots__ = ()
+
+    @property
+    def index(self) -> Any:
+        return getattr(self[0], "index", self[1])
+
+    @property
+    def count(self) -> Any:  # the tuple's method would hide a field of this name
+        return self[0].count
+
+    def __getattr__(self, name: str) -> Any:
+        # A DataLoader looks for these, and would take the pair for the item and lose the number.
+        is_reserved = name in ("_fields", "pin_memory")
+        if name.startswith("__") or is_reserved or not hasattr(self[0], name):
+            raise AttributeError(
+                f"IndexedDataset's pair of a {type(self[0]).__name__} and its sample number has "
+                f"no attribute {name!r}"
+            )
+        return getattr(self[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self[0], name, value)
+
+
+def _named_with_index(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _named_type(fields)(*values)
+
+
+@functools.cache
+def _named_type(fields: tuple[str, ...]) -> Any:
+    def reduce(item: tuple[Any, ...]) -> tuple[Any, ...]:
+        return _named_with_index, (fields, tuple(item))
+
+    def missing(item: tuple[Any, ...], name: str) -> Any:
+        raise AttributeError(
+            f"IndexedDataset keeps only the fields of a named tuple, {fields}, and {name!r} is not "
+            "one of them; criterion.track() leaves items unchanged"
+        )
+
+    make_type: Any = namedtuple  # type checkers follow only literal field names
+    named = make_type("IndexedItem", (*fields, "index"), rename=True)
+    named.__reduce__ = reduce  # workers pickle their batches, and this type cannot be imported
+    named.__getattr__ = missing
+    return named

@@ -4,19 +4,20 @@ import copy
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate, default_convert
 
 from .. import _compat
 from .._ops.inputs import Index
 from .._warnings import warn
-from .collation import ROWS_CHANGED, integer_columns, mixes_labels
 from .dataset import IndexedDataset, is_map_style, whole_dataset
-from .evaluation import batch_to_device, in_evaluation_mode
-from .tracking import tracked_batches
+from .tracking import ROWS_CHANGED, Tracked, integer_columns, mixes_labels, observed_batches
+
+_Result = TypeVar("_Result")
 
 
 def observe_loader(
@@ -45,9 +46,43 @@ def observe_loader(
     in_evaluation_mode(model, observe_all)
 
 
+def in_evaluation_mode(model: nn.Module, run: Callable[[], _Result]) -> _Result:
+    """``run()``, with ``model`` in evaluation mode and gradients off."""
+    modes = [(module, module.training) for module in model.modules()]
+    is_grad_enabled = torch.is_grad_enabled()
+
+    def restore() -> None:
+        torch.set_grad_enabled(is_grad_enabled)
+        for module, mode in modes:  # through train(), where adapters undo what eval() merged
+            if module.training != mode:
+                module.train(mode)
+        for module, mode in modes:  # a second parent may have changed a shared child again
+            module.training = mode
+
+    # An interrupt can land in the clean-up too, which `finally` or `with` would leave half done.
+    try:
+        model.eval()
+        torch.set_grad_enabled(False)
+        result = run()
+        restore()
+    except BaseException:
+        restore()
+        raise
+    return result
+
+
+def batch_to_device(batch: Any, device: torch.device) -> Any:
+    def can_move(part: Any) -> bool:  # tensors, packed sequences, a tokeniser's output
+        return hasattr(part, "to")
+
+    return _compat.tree_map(
+        lambda part: part.to(device) if can_move(part) else part, batch, is_leaf=can_move
+    )
+
+
 def _with_indices(loader: Iterable[Any]) -> Iterator[tuple[Any, Index]]:
-    if (tracked := tracked_batches(loader)) is not None:
-        yield from tracked
+    if isinstance(loader, Tracked):
+        yield from observed_batches(loader)
         return
     is_index_last = False
     for batch in _with_own_workers(loader):
@@ -71,9 +106,9 @@ def _with_own_workers(loader: Any) -> Any:
     running = _compat.persistent_iterator(loader) if is_plain else None
     if running is None or _compat.batches_yielded(running) == operator.length_hint(loader):
         return loader
-    twin = copy.copy(loader)
-    vars(twin)["persistent_workers"] = False
-    return twin
+    copied = copy.copy(loader)
+    vars(copied)["persistent_workers"] = False
+    return copied
 
 
 def _puts_index_last(loader: Any) -> bool:

@@ -1,157 +1,284 @@
-"""The loaders that :meth:`SoftTargetLoss.track` returns."""
+"""Tells a criterion the sample numbers of the batch that its loop is at.
 
-import numbers
+The numbers pass through the loader's workers with each batch. A call is taken to be about the
+batch drawn last. That holds only while the loop uses the batches in order, so other use is refused.
+"""
+
+import functools
+import operator
+import threading
 import weakref
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar, cast
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    default_collate,
+    default_convert,
+    get_worker_info,
+)
 
 from .. import _compat
-from .collation import ROWS_CHANGED
-from .copies import LoaderCopy, copy_as, original_class
-from .loader_checks import MAY_BE_SHARD, check_trackable, may_read_a_shard
-from .numbered import NumberedBatches, NumberedIterator
-from .prefetching import SourceLoader, prefetched_batches, source_attribute
-from .tracker import Tracker, TrackingCriterion
-from .window import USE_INDEX, Window
-
-# Pickles refer to TrackedLoader and Tracker by this module's name.
-__all__ = ["Loader", "TrackedLoader", "Tracker", "track", "tracked_batches"]
+from .._ops.visits import refuse_recomputation
+from .._warnings import warn
+from .dataset import fetch_items, is_map_style, sample_numbers, whole_dataset
 
 Loader = TypeVar("Loader", bound=Iterable[Any])
 
+_USE_INDEX = "wrap the data set in IndexedDataset and call criterion(input, target, index)"
+_TRACK_PREFETCHER = "write criterion.track(Prefetcher(loader), lookahead=n)"
+_NO_INDEX = f"""\
+SoftTargetLoss needs each row's sample number, and this training call has no index and no \
+tracked batch. Either
+  - {_USE_INDEX}, or
+  - train inside the loop `for x, y in criterion.track(loader):`; a batch is tracked only until \
+its loop ends or another starts, and not through a framework that rebuilds the loader.
+To evaluate, call criterion.eval() or use torch.no_grad()."""
+_UNUSED_BATCH = f"""\
+a batch was drawn from a tracked loader while the last one was unused, so the loss could not tell \
+which of them it gets next.
+  - If a prefetcher reads the loader, {_TRACK_PREFETCHER}.
+  - For other prefetchers and frameworks, and to skip batches or zip loaders, {_USE_INDEX}.
+  - For mixup or CutMix, call criterion.targets(y) at every step, burn-in included.
+  - To evaluate, put the whole loop under torch.no_grad(), or call criterion.eval() first.
+  - To peek, use next(iter(loader)), which keeps no iterator alive."""
+_MAY_BE_SHARD = f"""\
+this rank's tracked loader reads the whole of its data set. If ranks hold different shards, each \
+numbers its own from zero and they overwrite each other's rows, which the label check cannot see \
+here. Give each rank the whole data set and a sampler that divides it or, before sharding, \
+{_USE_INDEX}."""
+ROWS_CHANGED = """\
+the loader's collate_fn seems to reorder or mix rows: a batch's labels are not those of its items, \
+in order. Rows would be matched with the wrong samples.
+  - To reorder rows, wrap the data set in IndexedDataset and reorder the index with them.
+  - For mixup or CutMix, collate without mixing, mix criterion.targets(y) in the loop, and fill \
+the table with refresh() from unmixed images."""
 
-def track(loader: Loader, criterion: TrackingCriterion, lookahead: int) -> Loader:
-    if isinstance(lookahead, bool) or not isinstance(lookahead, numbers.Integral):
+_MAX_FIELDS = 16  # a longer list is data, such as token ids
+_END = object()  # a batch may be None
+
+
+class Criterion(Protocol):
+    """The public part of ``SoftTargetLoss`` that tracking uses."""
+
+    training: bool
+
+    @property
+    def num_samples(self) -> int: ...
+    @property
+    def visits(self) -> Tensor: ...
+    @property
+    def sync(self) -> bool: ...
+    @property
+    def check_labels(self) -> bool: ...
+    @property
+    def process_group(self) -> "dist.ProcessGroup | None": ...
+    def track(self, loader: Loader) -> Loader: ...
+
+
+class _Samples(NamedTuple):
+    """What is known about the rows of a batch."""
+
+    numbers: NDArray[np.int64]  # a tensor would cost a block of shared memory, and be pinned
+    are_rows_changed: bool  # the collate_fn seems to have reordered or mixed them
+
+
+def track(loader: Loader, criterion: Criterion, tracker: "Tracker", lookahead: int) -> Loader:
+    """A copy of ``loader`` that reports each batch to ``tracker``, which is the criterion's."""
+    if isinstance(lookahead, bool) or not isinstance(lookahead, Integral):
         raise TypeError(f"lookahead must be a number of batches, got {lookahead!r}")
     if lookahead < 0:
         raise ValueError(f"lookahead must be at least 0, got {lookahead}")
-    previous: Any = loader
-    if isinstance(previous, _Tracked):
-        lookahead = lookahead or previous._lookahead
-    if _compat.iterates_as_data_loader(original_class(loader)):
-        tracked = copy_as(TrackedLoader, loader)
-    elif lookahead and (name := source_attribute(loader)):
-        tracked = copy_as(TrackedPrefetcher, loader)
-        vars(tracked).update({name: copy_as(SourceLoader, vars(loader)[name])}, _source_name=name)
-        previous = loader if isinstance(loader, _Tracked) else vars(loader)[name]
+    earlier: Any = loader
+    if isinstance(earlier, Tracked):
+        lookahead = lookahead or earlier._lookahead
+    if _is_data_loader(loader):
+        if lookahead:
+            raise ValueError(
+                f"track() was given a DataLoader and lookahead={lookahead}, but it must see each "
+                "batch reach the loop. In place of Prefetcher(criterion.track(loader, lookahead=n))"
+                f", {_TRACK_PREFETCHER}. If the prefetcher does not hold the loader as an "
+                f"attribute, {_USE_INDEX}"
+            )
+        tracked, name = _copy_as(Tracked, loader), None
+    elif lookahead and (name := _find_source_name(loader)):
+        tracked, source = _copy_as(Tracked, loader), vars(loader)[name]
+        vars(tracked)[name] = _copy_as(_PrefetchedLoader, source)
+        earlier = loader if isinstance(loader, Tracked) else source
     else:
         raise TypeError(
             f"track() takes a plain DataLoader, got {type(loader).__name__}, which may read ahead "
             "or reorder samples. For a prefetcher that holds one DataLoader as an attribute, pass "
-            "lookahead; for another, build it on track(loader, lookahead=...). "
-            f"Otherwise {USE_INDEX}"
+            f"lookahead. Otherwise {_USE_INDEX}"
         )
-    earlier = previous._criteria() if isinstance(previous, _Tracked) else []
-    others = [weakref.ref(other) for other in earlier if other._tracker is not criterion._tracker]
-    vars(tracked).update(_criterion=criterion, _other_criteria=others, _lookahead=int(lookahead))
-    check_trackable(tracked._data_loader(), criterion)
+    # Weak, so that a loader tracked again for each run does not keep the earlier runs' tables.
+    trackers = weakref.WeakKeyDictionary(_trackers_of(earlier))
+    trackers[criterion] = tracker
+    vars(tracked).update(
+        _criterion=criterion, _trackers=trackers, _lookahead=int(lookahead), _source_name=name
+    )
+    _check_trackable(_data_loader_of(tracked), criterion)
     return cast(Loader, tracked)
 
 
-def tracked_batches(loader: Any) -> Iterator[tuple[Any, Any]] | None:
-    """``(batch, numbers)`` pairs that leave a running loop alone; None if it is not tracked."""
-    if isinstance(loader, _Tracked):
-        return loader._batches_to_observe()
-    source = vars(loader)[name] if (name := source_attribute(loader)) else None
-    if isinstance(source, TrackedLoader) and source._lookahead:
-        return tracked_batches(track(loader, source._criterion, source._lookahead))
-    return None
+def observed_batches(loader: "Tracked") -> Iterator[tuple[Any, NDArray[np.int64]]]:
+    """``(batch, numbers)`` for ``refresh``. It leaves a running loop over the loader alone."""
+    epoch, criterion = _Epoch(loader), loader._criterion
+    tracker = _trackers_of(loader)[criterion]
+    tracker.check_same_samples(epoch.dataset, criterion)
+    if epoch.may_be_shard:
+        tracker.warn_once(_MAY_BE_SHARD)
+    while (drawn := epoch.draw()) is not None:
+        batch, samples = drawn
+        if samples.are_rows_changed:
+            tracker.warn_once(ROWS_CHANGED)
+        yield batch, samples.numbers
 
 
-class _Tracked(LoaderCopy):
-    _criterion: TrackingCriterion
-    # Weak, so that a loader tracked again for each run does not keep the earlier runs' tables.
-    _other_criteria: Iterable["weakref.ref[TrackingCriterion]"] = ()
-    _lookahead = 0
+class Tracker:
+    """Knows which batch, if any, the next call of one criterion is about.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_other_criteria": self._criteria()[1:]}
+    Criteria that were pickled in format 1 name this class, and build it with no arguments.
+    """
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        others = [weakref.ref(other) for other in state.get("_other_criteria", ())]
-        super().__setstate__(state | {"_other_criteria": others})
+    def __init__(self) -> None:
+        # The loop that drew last. Weak, so that a break or an exception ends it.
+        self._epoch: Callable[[], _Epoch | None] = lambda: None
+        self._is_recorded = False
+        self._positions: NDArray[np.int64] | None = None
+        self._warnings_given: set[str] = set()
 
-    @abstractmethod
-    def _data_loader(self) -> DataLoader[Any]: ...
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tracker, ()  # a copy of the criterion is not in the original's loop
 
-    @abstractmethod
-    def _numbered_batches(self) -> NumberedBatches: ...
+    def note_call(self) -> None:
+        """A call that needs no tracked index, such as an evaluation, still lets its loop go on."""
+        if not torch.compiler.is_compiling() and (epoch := self._epoch()) is not None:
+            epoch.is_batch_seen = True
 
-    def _criteria(self) -> list[TrackingCriterion]:
-        others = (reference() for reference in self._other_criteria)
-        return [self._criterion, *(other for other in others if other is not None)]
-
-    def _start_epoch(self, lookahead: int) -> "_Epoch":
-        # Options can be assigned, and a process group started, after track().
-        loader = self._data_loader()
-        check_trackable(loader, self._criterion)
-        window = Window(loader.dataset, lookahead, may_read_a_shard(loader, self._criterion))
-        return _Epoch(self, window)
-
-    def _batches_to_observe(self) -> Iterator[tuple[Any, Any]]:
-        loader, tracker = self._data_loader(), self._criterion._tracker
-        check_trackable(loader, self._criterion)
-        tracker.check_same_samples(loader.dataset, self._criterion)
-        if may_read_a_shard(loader, self._criterion):
-            tracker.warn_once(MAY_BE_SHARD)
-        for batch, samples in self._numbered_batches():
-            if samples.are_rows_changed:
-                tracker.warn_once(ROWS_CHANGED)
-            yield batch, samples.numbers
-
-
-class TrackedLoader(_Tracked, DataLoader[Any]):
-    """A ``DataLoader`` with the same options and the same batches."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError(
-            "a loader from criterion.track() cannot be rebuilt, as frameworks do to change its "
-            f"sampler: track the rebuilt loader, or {USE_INDEX}"
-        )
-
-    def __iter__(self) -> "_Epoch":  # type: ignore[override]
-        return self._start_epoch(self._lookahead)
-
-    def _data_loader(self) -> DataLoader[Any]:
-        return self
-
-    def _numbered_batches(self) -> NumberedBatches:
-        return NumberedIterator(self)
-
-
-class TrackedPrefetcher(_Tracked):
-    """A prefetcher with the same attributes and the same batches."""
-
-    _source_name: str
-
-    def __iter__(self) -> "_Epoch":
-        return self._start_epoch(0)  # the loop draws each batch as it needs it
-
-    def _data_loader(self) -> SourceLoader:
-        source = vars(self)[self._source_name]
-        if not isinstance(source, SourceLoader):
-            raise TypeError(
-                f"the tracked prefetcher's {self._source_name!r} has been replaced: "
-                "pass the prefetcher to criterion.track() again"
+    def index_for(self, shape: tuple[int, ...], record: bool) -> Tensor:
+        """The sample numbers for a training call that came without them."""
+        if _compat.is_eager_with_gradients():
+            return self._use_batch(shape, record)
+        if torch.compiler.is_compiling():
+            _compat.graph_break(f"To compile SoftTargetLoss whole, {_USE_INDEX}.")
+        if _compat.is_traced_without_guards():
+            raise RuntimeError(
+                f"a traced graph would record every batch under this batch's samples: {_USE_INDEX}"
             )
-        return source
+        return self._use_batch_outside_graphs(shape, record)
 
-    def _numbered_batches(self) -> NumberedBatches:
-        prefetcher: Any = super()
-        return prefetched_batches(prefetcher.__iter__, self._data_loader(), self._lookahead)
+    def note_recorded(self) -> None:
+        """The tracked batch is in the table. Until then, a call that failed may be tried again."""
+        self._is_recorded = True
+
+    def forget_samples(self) -> None:
+        """The table has been renumbered, so the next data set need not be the last one."""
+        self._positions = None
+
+    def follow(self, epoch: "_Epoch") -> None:
+        """The next calls are about the batch that ``epoch`` has just drawn."""
+        self._epoch, self._is_recorded = weakref.ref(epoch), False
+
+    def check_draw(self, drawing: "_Epoch", is_training: bool) -> None:
+        """Refuse to pass over an unused batch; in evaluation, refuse only a later training call."""
+        last = self._epoch()
+        if last is None or last.samples is None or last.is_batch_used:
+            return
+        last.is_in_step = drawing.is_in_step = False
+        if is_training and not last.is_batch_seen:
+            last.samples = None  # a traceback may keep that loop's iterator alive
+            raise RuntimeError(_UNUSED_BATCH)
+
+    def is_following(self, epoch: "_Epoch") -> bool:
+        return self._epoch() is epoch
+
+    def check_same_samples(self, dataset: Any, criterion: Criterion) -> None:
+        """Two splits both count from zero, so they must not share a table."""
+        known, positions = self._positions, whole_dataset(dataset)[1]
+        if known is not None and not np.array_equal(known, positions) and criterion.visits.any():
+            raise ValueError(
+                f"this tracked loader's {len(positions)} samples are not the {len(known)} that the "
+                "table holds, and would be recorded under their numbers. Call criterion.reset() to "
+                "start again, or criterion.reindex() if the data set has changed. To train on "
+                f"parts of one data set, {_USE_INDEX}"
+            )
+        self._positions = positions
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings_given:
+            self._warnings_given.add(message)
+            warn(message)
+
+    def _use_batch(self, shape: tuple[int, ...], record: bool) -> Tensor:
+        epoch = self._epoch()
+        if epoch is None or epoch.samples is None:
+            raise ValueError(_NO_INDEX)
+        (numbers, are_rows_changed), criterion = epoch.samples, epoch.criteria[self]
+        if not epoch.is_in_step or epoch.thread != threading.get_ident():
+            epoch.samples = None
+            raise RuntimeError(
+                "the tracked loader ran ahead of the loss (a batch went by with no training call, "
+                f"or another thread drew it), so this call's samples are unknown: {_USE_INDEX} "
+                f"or, for a prefetcher, {_TRACK_PREFETCHER}"
+            )
+        if record and self._is_recorded:
+            raise RuntimeError(
+                "this tracked batch is already recorded. For another pass over it, use "
+                "record=False; for mixup or CutMix, mix criterion.targets(y) and fill the table "
+                f"with refresh(); for other samples, {_USE_INDEX}"
+            )
+        epoch.is_batch_used = True
+        if self not in epoch.used_by:
+            self.check_same_samples(epoch.dataset, criterion)
+            epoch.used_by.add(self)
+        if shape != numbers.shape:
+            raise ValueError(
+                f"the tracked batch has samples of shape {list(numbers.shape)} and this call has "
+                f"rows of shape {list(shape)}. A collate_fn must keep one row for each item. To "
+                f"drop, repeat, split, join or reshape rows, {_USE_INDEX}"
+            )
+        if are_rows_changed:
+            self.warn_once(ROWS_CHANGED)
+        if epoch.may_be_shard and not (criterion.check_labels and (record or self._is_recorded)):
+            self.warn_once(_MAY_BE_SHARD)
+        return torch.from_numpy(numbers)
+
+    @_compat.never_compiled
+    def _use_batch_outside_graphs(self, shape: tuple[int, ...], record: bool) -> Tensor:
+        refuse_recomputation()
+        return self._use_batch(shape, record)
 
 
 class _Epoch:
-    """One iteration over a tracked loader, which reports each draw to the loader's criteria."""
+    """One loop over a tracked loader, and the batch that it is at. Its criteria all share it."""
 
-    def __init__(self, loader: _Tracked, window: Window) -> None:
+    def __init__(self, loader: "Tracked") -> None:
+        source = _data_loader_of(loader)
+        # Options can be assigned, and a process group started, after track().
+        _check_trackable(source, loader._criterion)
+        self.dataset = source.dataset
+        self.may_be_shard = _may_read_a_shard(source, loader._criterion)
+        self.criteria = {tracker: criterion for criterion, tracker in _trackers_of(loader).items()}
+        self.used_by: set[Tracker] = set()
+        self.is_in_step = True  # no batch has been passed over unused
+        # The current batch, and the thread that drew it.
+        self.samples: _Samples | None = None
+        self.thread = 0
+        self.is_batch_seen = False  # by a call of any kind, such as an evaluation
+        self.is_batch_used = False  # by a call that took its sample numbers
         self._loader = loader
-        self._window = window
-        self._batches = loader._numbered_batches()
+        self._queue: deque[_Samples] = deque()  # of batches that have not reached the loop yet
+        start = _NumberedIterator if source is loader else _prefetched_batches
+        self._batches = start(loader, self._queue)
 
     def __iter__(self) -> "_Epoch":
         return self
@@ -160,29 +287,350 @@ class _Epoch:
         return len(cast(Any, self._loader))
 
     def __next__(self) -> Any:
-        window, criteria = self._window, self._loader._criteria()
-        drawn = None if window.is_exhausted else next(self._batches, None)
-        if drawn is not None or self._must_have_used_its_batch():
-            is_training = torch.is_grad_enabled() and all(c.training for c in criteria)
-            for criterion in criteria:
-                criterion._tracker.check_draw(window, is_training)
+        drawn = self.draw()
+        is_training = torch.is_grad_enabled() and all(c.training for c in self.criteria.values())
+        for tracker in self.criteria:
+            # A loop that has trained may skip its short last batch. One that has not could be a
+            # prefetcher that reads from a single batch into the next epoch.
+            if drawn is not None or (not self.used_by and tracker.is_following(self)):
+                tracker.check_draw(self, is_training)
         if drawn is None:
-            window.push_end()
-        else:
-            window.push(drawn[1])
-        if not window.is_over:
-            for criterion in criteria:
-                criterion._tracker.follow(window, criterion)
-        if drawn is None:
+            self.samples = None
             raise StopIteration
-        return drawn[0]
+        batch, self.samples = drawn
+        self.thread, self.is_batch_seen, self.is_batch_used = threading.get_ident(), False, False
+        for tracker in self.criteria:
+            tracker.follow(self)
+        return batch
 
-    def _must_have_used_its_batch(self) -> bool:
-        """A loop that has trained may skip its short last batch.
+    def draw(self) -> tuple[Any, _Samples] | None:
+        """The next batch, or None at the end. The nth that a prefetcher yields is its nth draw."""
+        batch, queue, lookahead = next(self._batches, _END), self._queue, self._loader._lookahead
+        if batch is _END:
+            if queue:
+                raise _out_of_step(f"drew {len(queue)} batch(es) that it never yielded")
+            return None
+        if not queue:
+            raise _out_of_step("yielded a batch that it did not draw in this loop")
+        samples = queue.popleft()
+        if len(queue) > lookahead:
+            raise RuntimeError(
+                f"track() was given lookahead={lookahead}, but the prefetcher is {len(queue)} "
+                f"batches ahead. Raise lookahead or, if it drops or joins batches, {_USE_INDEX}"
+            )
+        return batch, samples
 
-        One that has not could be a prefetcher that reads from a single batch into the next epoch.
-        """
-        window = self._window
-        if window.lookahead:
-            return not window.is_exhausted  # the loop is not at the last batch yet
-        return not window.claimed_by and self._loader._criterion._tracker.window is window
+
+def _out_of_step(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"the tracked prefetcher {what}. It must start its DataLoader in __iter__ and yield each "
+        f"batch once, in order; otherwise {_USE_INDEX}"
+    )
+
+
+# The loaders. Each is a copy of the user's in a subclass of its class, which keeps its methods.
+
+
+class _LoaderCopy:
+    _bases: tuple[type, type]  # our class, and the user's
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The subclass cannot be imported by name, and workers cannot be pickled.
+        return _new_copy, self._bases, self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(_copy_as(self._bases[0], self)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class Tracked(_LoaderCopy):
+    """What :func:`track` returns."""
+
+    _criterion: Criterion  # the last one to track it
+    _trackers: Mapping[Criterion, Tracker | None]
+    _lookahead: int
+    _source_name: str | None  # the attribute in which a prefetcher holds its DataLoader
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(
+            "a loader from criterion.track() cannot be rebuilt, as frameworks do to change its "
+            f"sampler: track the rebuilt loader, or {_USE_INDEX}"
+        )
+
+    def __iter__(self) -> Any:
+        return _Epoch(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copied criterion makes itself a new tracker.
+        return super().__getstate__() | {"_trackers": dict.fromkeys(self._trackers)}
+
+
+class _PrefetchedLoader(_LoaderCopy):
+    """Takes the place of the DataLoader in a tracked prefetcher."""
+
+    _samples_queue: deque[_Samples]  # that of the epoch that started last
+
+    def __iter__(self) -> Any:
+        return _NumberedIterator(self, getattr(self, "_samples_queue", deque(maxlen=0)))
+
+
+def _data_loader_of(loader: Tracked) -> Any:
+    if loader._source_name is None:
+        return loader
+    source = vars(loader)[loader._source_name]
+    if not isinstance(source, _PrefetchedLoader):
+        raise TypeError(
+            f"the tracked prefetcher's {loader._source_name!r} has been replaced: "
+            "pass the prefetcher to criterion.track() again"
+        )
+    return source
+
+
+def _prefetched_batches(prefetcher: Any, queue: deque[_Samples]) -> Iterator[Any]:
+    _data_loader_of(prefetcher)._samples_queue = queue
+    batches = prefetcher._bases[1].__iter__(prefetcher)
+    # Not a for loop, which would call iter() again on a prefetcher that is its own iterator.
+    while (batch := next(batches, _END)) is not _END:
+        yield batch
+
+
+def _trackers_of(loader: Any) -> dict[Criterion, Tracker]:
+    if not isinstance(loader, Tracked):
+        return {}
+    if None in loader._trackers.values():  # a copy, whose criteria hand over their new trackers
+        criteria, loader._trackers = list(loader._trackers), {}
+        for criterion in criteria:
+            loader._trackers = criterion.track(loader)._trackers
+    return cast(dict[Criterion, Tracker], dict(loader._trackers))
+
+
+def _copy_as(front: type, loader: Any) -> Any:
+    """A shallow copy of ``loader`` with no workers, in which ``front``'s methods come first."""
+    copied = _new_copy(front, _original_class(loader))
+    vars(copied).update(vars(loader))
+    if issubclass(type(copied), DataLoader):
+        _compat.set_persistent_iterator(copied, None)
+    return copied
+
+
+def _new_copy(front: type, original: type) -> Any:
+    return object.__new__(_subclass(front, original))
+
+
+@functools.cache
+def _subclass(front: type, original: type) -> type:
+    return type(f"Tracked{original.__name__}", (front, original), {"_bases": (front, original)})
+
+
+def _original_class(loader: Any) -> type:
+    return loader._bases[1] if isinstance(loader, _LoaderCopy) else type(loader)
+
+
+def _is_data_loader(loader: Any) -> bool:
+    return _compat.iterates_as_data_loader(_original_class(loader))
+
+
+def _find_source_name(prefetcher: Any) -> str | None:
+    """The name under which ``prefetcher`` holds its one ``DataLoader``, if it does."""
+    attributes = getattr(prefetcher, "__dict__", {})
+    names = [name for name, value in attributes.items() if _is_data_loader(value)]
+    return names[0] if len(names) == 1 and hasattr(prefetcher, "__iter__") else None
+
+
+# Whether a position in the loader's data set can serve as a row of the table.
+
+
+def _check_trackable(loader: DataLoader[Any], criterion: Criterion) -> None:
+    dataset: Any = loader.dataset
+    if not is_map_style(dataset):
+        raise TypeError(
+            f"track() takes a map-style data set with a length, got {type(dataset).__name__}. "
+            "Have it yield its own sample numbers, as IndexedDataset does, and call "
+            "criterion(input, target, index)"
+        )
+    num_samples = criterion.num_samples
+    if len(dataset) > num_samples:
+        raise ValueError(
+            f"the loader's data set has {len(dataset)} samples, but num_samples={num_samples}: "
+            f"build the criterion with num_samples={len(dataset)}, or call criterion.reindex() if "
+            f"the data set has grown. To number the samples of a smaller data set, {_USE_INDEX}"
+        )
+    sampler = _sampler_of(loader)
+    may_be_shard = len(dataset) < num_samples and not isinstance(sampler, DistributedSampler)
+    if may_be_shard and _shares_table(criterion):
+        raise ValueError(
+            f"this rank's data set has {len(dataset)} of num_samples={num_samples} samples, so it "
+            "may be a shard, and every rank would number its shard from zero. Give each rank the "
+            f"whole data set and a sampler or, before sharding, {_USE_INDEX}"
+        )
+
+
+def _may_read_a_shard(loader: DataLoader[Any], criterion: Criterion) -> bool:
+    """Whether ranks share a table, and yet the sampler leaves no samples to the other ranks."""
+    sampler, dataset = _sampler_of(loader), cast(Any, loader.dataset)
+    if not _shares_table(criterion) or isinstance(sampler, DistributedSampler):
+        return False
+    return operator.length_hint(sampler) == len(dataset)
+
+
+def _sampler_of(loader: DataLoader[Any]) -> Any:
+    outermost = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return getattr(outermost, "sampler", outermost)
+
+
+def _shares_table(criterion: Criterion) -> bool:
+    if not (criterion.sync and dist.is_available() and dist.is_initialized()):
+        return False
+    return dist.get_world_size(criterion.process_group) > 1
+
+
+# Running a DataLoader so that each batch arrives with its samples, in any order of arrival.
+
+# For each loader, the iterator that last used its persistent workers.
+_worker_users: "weakref.WeakKeyDictionary[Any, weakref.ref[_NumberedIterator]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class _NumberedIterator:
+    """One epoch of a DataLoader, which adds the samples of each batch to ``queue``."""
+
+    def __init__(self, loader: Any, queue: deque[_Samples]) -> None:
+        self._loader, self._queue, self._is_exhausted = loader, queue, False
+        user = _worker_users[loader]() if loader in _worker_users else None
+        if user is not None and not user._is_exhausted:
+            # Restarting the persistent workers would end the outer loop's epoch.
+            self._batches = iter(_numbered_copy(loader, persistent_workers=False))
+            return
+        numbered = _numbered_copy(loader)
+        self._batches = iter(numbered)
+        if self._batches is _compat.persistent_iterator(numbered):
+            _compat.set_persistent_iterator(loader, self._batches)
+            _worker_users[loader] = weakref.ref(self)
+
+    def __iter__(self) -> "_NumberedIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        drawn = None if self._is_exhausted else next(self._batches, None)
+        if drawn is None:
+            self._is_exhausted = True
+            raise StopIteration
+        batch, *samples = drawn
+        self._queue.append(_Samples(*samples))
+        return batch
+
+
+def _numbered_copy(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    # The constructor rejects the options that it derived itself, such as both samplers.
+    numbered = DataLoader.__new__(DataLoader)
+    vars(numbered).update(
+        vars(loader),
+        dataset=_NumberedDataset(loader.dataset),
+        collate_fn=functools.partial(_collate, loader.collate_fn),
+        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+        **changes,
+    )
+    return numbered
+
+
+class _NumberedDataset:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, key: Any) -> tuple[Any, Any]:
+        return self.dataset[key], sample_numbers(key, len(self))
+
+    def __getitems__(self, keys: Sequence[Any]) -> tuple[Any, Any]:
+        return fetch_items(self.dataset, keys), sample_numbers(keys, len(self))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """The user's code in a worker sees the user's data set, with no wrapper."""
+    info: Any = get_worker_info()
+    _compat.set_worker_dataset(info.dataset.dataset)
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
+
+
+def _collate(collate_fn: Callable[[Any], Any], fetched: tuple[Any, Any]) -> tuple[Any, Any, bool]:
+    items, numbers = fetched
+    if collate_fn in (default_collate, default_convert) or numbers.ndim == 0:
+        return collate_fn(items), numbers, False
+    columns = integer_columns(items)  # first, since collate_fn may sort the list in place
+    batch = collate_fn(items)
+    return batch, numbers, _reorders_labels(columns, batch) or mixes_labels(columns, batch)
+
+
+# Whether a collate_fn reorders or mixes rows, by comparing the labels before and after it.
+
+
+def integer_columns(items: Any) -> list[list[int]]:
+    """The values of each field that is one integer in every item. The labels are among them."""
+    if not isinstance(items, list):
+        return []
+    columns = zip(*map(_fields, items), strict=False)
+    return [list(map(int, column)) for column in columns if all(map(_is_integer, column))]
+
+
+def _reorders_labels(columns: list[list[int]], batch: Any) -> bool:
+    """Whether the batch holds one of ``columns`` in another order."""
+    for column in columns:
+        vectors = _integer_vectors(batch, len(column))
+        # Beside intact binary labels, an unrelated flag is often a permutation of them by chance.
+        if column in vectors and len(set(column)) <= 2:
+            continue
+        if any(found not in columns and sorted(found) == sorted(column) for found in vectors):
+            return True
+    return False
+
+
+def mixes_labels(columns: list[list[int]], batch: Any) -> bool:
+    """Whether one of ``columns`` has become probabilities that hold other rows' labels."""
+    return any(
+        _is_mixture(field, torch.tensor(column))
+        for column in columns
+        if column not in _integer_vectors(batch, len(column))
+        for field in _tensors(batch)
+        if field.is_floating_point() and field.dim() == 2 and len(field) == len(column)
+    )
+
+
+def _is_mixture(target: Tensor, labels: Tensor) -> bool:
+    if labels.min() < 0 or labels.max() >= target.shape[1]:
+        return False
+    if target.min() < 0 or (target.sum(1) - 1).abs().max() > 1e-2:
+        return False
+    has_mass = target > target.min() + 1e-6  # above the level of label smoothing
+    is_own = labels[:, None] == torch.arange(target.shape[1])
+    return bool((has_mass & ~is_own).any() and not (has_mass & ~is_own.any(0)).any())
+
+
+def _integer_vectors(batch: Any, rows: int) -> list[list[int]]:
+    return [t.tolist() for t in _tensors(batch) if t.shape == (rows,) and not t.is_floating_point()]
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    # Reading a tensor on a GPU would synchronise.
+    return [field for field in _fields(batch) if isinstance(field, Tensor) and field.is_cpu]
+
+
+def _fields(value: Any) -> list[Any]:
+    if isinstance(value, tuple | list):
+        return list(value) if len(value) <= _MAX_FIELDS else []
+    return list((value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values())
+
+
+def _is_integer(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        is_inexact = value.is_floating_point() or value.is_complex()
+        return value.dim() == 0 and value.is_cpu and not is_inexact
+    return isinstance(value, int | np.integer) and abs(int(value)) < 2**63

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from .. import _compat
 from .._checks import check_class_count, check_is_tensor
 from .._data.refresh import observe_loader
-from .._data.tracker import note_recorded_outside_graphs
 from .._operands import Batch, Rule, TableTensors
 from .._ops.cross_entropy import (
     fused_loss,
@@ -42,7 +41,7 @@ def logits_loss(
 
     def prepare() -> _Operands:
         check_is_tensor("target", target)
-        samples = module._tracker.claim(row_shape(input), records) if index is None else index
+        samples = module._tracker.index_for(row_shape(input), records) if index is None else index
         return _operands(module, input, target, samples, records)
 
     def compute(batch: Batch, table: TableTensors, rule: Rule) -> Tensor:
@@ -74,7 +73,7 @@ def head_loss(
 
     def prepare() -> _Operands:
         head, labels = head_and_labels()
-        given = module._tracker.claim(shape, records) if index is None else index
+        given = module._tracker.index_for(shape, records) if index is None else index
         samples = to_row_samples(given, input)
         if module.draws is None:
             logits = whole_logits(head, labels, options.ignore_index)
@@ -154,7 +153,7 @@ def _run(
 
 def _after_training(module: TableModule, rows: int, recorded_tracked_batch: bool) -> None:
     if recorded_tracked_batch:
-        note_recorded_outside_graphs(module._tracker)
+        module._tracker.note_recorded()
     if _compat.is_intercepted():
         return
     module._idle.note_training()

@@ -27,7 +27,11 @@ def targets(module: TableModule, target: Tensor, index: Index | None) -> Tensor:
     def prepare() -> tuple[Tensor, tuple[int, ...], Index]:
         rows, shape = target_rows(target, table.num_classes)
         module._tracker.note_call()
-        return rows, shape, module._tracker.claim(shape, record=False) if index is None else index
+        return (
+            rows,
+            shape,
+            module._tracker.index_for(shape, record=False) if index is None else index,
+        )
 
     if _is_collective(module):
         blended = sharded.targets(module, target, prepare)

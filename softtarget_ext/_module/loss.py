@@ -239,10 +239,10 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
             loader: A ``DataLoader`` over a map-style data set, whose ``collate_fn`` keeps one row
                 for each item, in order; or a prefetcher that holds one as an attribute; or what
                 another criterion's ``track`` returned, to serve both.
-            lookahead: How many batches a prefetcher reads ahead of the loop: 1 for timm's. The
-                prefetcher is either ``loader`` or wrapped around the result.
+            lookahead: For a prefetcher, the most batches that it reads ahead of the loop: 1 for
+                timm's.
         """
-        return track(loader, self, lookahead)
+        return track(loader, self, self._tracker, lookahead)
 
     def averages(self, index: Index) -> Tensor:
         """The averages of these samples, for either kind of table.

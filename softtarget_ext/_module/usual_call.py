@@ -21,9 +21,8 @@ def eager_loss(module: TableModule, input: Tensor, target: Tensor, index: Index 
     if not records_here or module._peers.share(table, options, True):
         return logits_loss(module, input, target, index, True)
 
-    if tracker.has_followed:
-        tracker.note_call()
-    samples = tracker.claim_eagerly(row_shape(input), True) if index is None else index
+    tracker.note_call()
+    samples = tracker.index_for(row_shape(input), True) if index is None else index
     if input.is_cuda and type(samples) is Tensor and samples.is_cpu:  # as a loader gives it
         samples = to_samples(samples, input.device)
     backend = resolve_backend(options.backend, input)

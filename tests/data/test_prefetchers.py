@@ -62,15 +62,10 @@ class Threaded(Draining):
         return iter(waiting.get, None)
 
 
-def outside(criterion, kind, depth, lookahead, **options):
+def tracked(criterion, kind, depth, lookahead, **options):
     return criterion.track(kind(make_loader(**options), depth), lookahead=lookahead)
 
 
-def inside(criterion, kind, depth, lookahead, **options):
-    return kind(criterion.track(make_loader(**options), lookahead=lookahead), depth)
-
-
-either_side = pytest.mark.parametrize("build", [outside, inside])
 either_kind = pytest.mark.parametrize("kind", [Draining, Polling])
 
 
@@ -85,13 +80,12 @@ def filled():
     return criterion
 
 
-@either_side
 @either_kind
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("batch_size", [1, 4, SAMPLES], ids=["long", "short", "one batch"])
-def test_rows_are_recorded_under_their_samples(build, kind, depth, batch_size):
+def test_rows_are_recorded_under_their_samples(kind, depth, batch_size):
     criterion = make_criterion()
-    loader = build(criterion, kind, depth, depth, batch_size=batch_size)
+    loader = tracked(criterion, kind, depth, depth, batch_size=batch_size)
     for _ in range(2):
         for batch in loader:
             criterion(*batch)
@@ -99,61 +93,59 @@ def test_rows_are_recorded_under_their_samples(build, kind, depth, batch_size):
     assert_filed(criterion, 3)
 
 
-@either_side
 @either_kind
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("calls", ["t", "tt", "rt", "tr", "trt"])
-def test_targets_are_those_of_the_batch(filled, build, kind, depth, calls):
-    for batch in build(filled, kind, depth, depth, batch_size=2):
+def test_targets_are_those_of_the_batch(filled, kind, depth, calls):
+    for batch in tracked(filled, kind, depth, depth, batch_size=2):
         for call in calls:
             filled(*batch) if call == "r" else assert_own_targets(filled, *batch)
     assert_filed(filled, 1 + ("r" in calls))
 
 
 @pytest.mark.parametrize("extra_at", [0, 3])
-def test_uneven_calls_at_an_epochs_end_need_the_prefetcher_itself(filled, extra_at):
-    def run(loader, call):
-        for step, batch in enumerate(loader):
-            for _ in range(1 + (step == extra_at)):
-                call(*batch)
-
-    run(outside(filled, Draining, 2, 2, batch_size=2), lambda *b: assert_own_targets(filled, *b))
-    with pytest.raises(RuntimeError, match=r"same number of calls.*the prefetcher itself"):
-        run(inside(filled, Draining, 2, 2, batch_size=2), lambda _, y: filled.targets(y))
+def test_steps_may_make_different_numbers_of_calls(filled, extra_at):
+    for step, batch in enumerate(tracked(filled, Draining, 2, 2, batch_size=2)):
+        for _ in range(1 + (step == extra_at)):
+            assert_own_targets(filled, *batch)
 
 
-@pytest.mark.parametrize(
-    ("build", "depth", "lookahead", "cause"),
-    [
-        (inside, 1, 0, "last one was unused.*lookahead"),
-        (inside, 2, 1, "last one was unused.*lookahead"),
-        (inside, 0, 1, "lookahead=1, but the loader is only 0"),
-        (inside, 1, 2, "lookahead=2, but the loader is only 1"),
-        (outside, 2, 1, "lookahead=1, but the prefetcher is 2"),
-    ],
-)
-def test_a_wrong_lookahead_is_refused_before_any_row(build, depth, lookahead, cause):
-    criterion = make_criterion(check_labels=False)
-    loader = build(criterion, Draining, depth, lookahead, batch_size=2)
-    with pytest.raises(RuntimeError, match=f"(?s){cause}"):
-        [criterion(*batch) for batch in loader]
+def test_a_lookahead_is_an_upper_bound():
+    criterion = make_criterion()
+    with pytest.raises(RuntimeError, match="lookahead=1, but the prefetcher is 2"):
+        [criterion(*batch) for batch in tracked(criterion, Draining, 2, 1, batch_size=2)]
+    assert_filed(criterion, 0)
+    for batch in tracked(criterion, Draining, 1, 3, batch_size=2):
+        criterion(*batch)
+    assert_filed(criterion, 1)
+
+
+def test_a_prefetcher_around_a_tracked_loader_is_told_what_to_write():
+    criterion, advice = make_criterion(), r"write criterion\.track\(Prefetcher\(loader\), lookahead"
+    with pytest.raises(ValueError, match=advice):
+        criterion.track(make_loader(), lookahead=1)
+    with pytest.raises(RuntimeError, match=f"(?s)last one was unused.*{advice}"):
+        [criterion(*batch) for batch in Draining(criterion.track(make_loader()), 1)]
+    assert_filed(criterion, 0)
+
+
+def test_a_skipped_first_batch_is_refused():
+    criterion = make_criterion()
+    batches = itertools.islice(tracked(criterion, Draining, 1, 2), 1, None)
+    with pytest.raises(RuntimeError, match="last one was unused"):
+        [criterion(*batch) for batch in batches]
     assert_filed(criterion, 0)
 
 
 @pytest.mark.parametrize(("lookahead", "error"), [(-1, ValueError), (1.0, TypeError)])
 def test_a_lookahead_is_a_count(lookahead, error):
     with pytest.raises(error, match=f"lookahead must be.*{lookahead}"):
-        make_criterion().track(make_loader(), lookahead=lookahead)
+        tracked(make_criterion(), Draining, 1, lookahead)
 
 
 def test_a_prefetcher_with_a_thread():
     criterion = make_criterion()
-    with torch.no_grad():
-        batches = iter(inside(criterion, Threaded, 2, 2, batch_size=SAMPLES))
-        batch = next(batches)
-    with pytest.raises(RuntimeError, match=r"another thread.*the prefetcher itself"):
-        criterion(*batch)
-    for batch in outside(criterion, Threaded, 2, 2, batch_size=1):
+    for batch in tracked(criterion, Threaded, 2, 2, batch_size=1):
         criterion(*batch)
     assert_filed(criterion, 1)
 
@@ -172,13 +164,12 @@ def test_a_prefetcher_must_yield_each_batch_once(change, cause):
             return iter(change(list(self.loader)))
 
     with pytest.raises(RuntimeError, match=cause):
-        list(outside(make_criterion().eval(), Changing, 3, 3))
+        list(tracked(make_criterion().eval(), Changing, 3, 3))
 
 
-@either_side
-def test_peeking_breaking_refreshing_and_evaluating(build):
+def test_peeking_breaking_refreshing_and_evaluating():
     criterion = make_criterion()
-    loader = build(criterion, Draining, 1, 1, shuffle=False)
+    loader = tracked(criterion, Draining, 1, 1, shuffle=False)
     next(iter(loader))
     for batch in loader:
         criterion(*batch)
@@ -193,10 +184,9 @@ def test_peeking_breaking_refreshing_and_evaluating(build):
     assert_filed(criterion, [5] * 4 + [4] * 6)
 
 
-@either_side
-def test_a_short_last_batch_may_be_skipped(build):
+def test_a_short_last_batch_may_be_skipped():
     criterion = make_criterion()
-    loader = build(criterion, Draining, 1, 1, shuffle=False)
+    loader = tracked(criterion, Draining, 1, 1, shuffle=False)
     for logits, labels in itertools.chain(loader, loader):
         if len(labels) == 4:
             criterion(logits, labels)
@@ -205,12 +195,12 @@ def test_a_short_last_batch_may_be_skipped(build):
 
 def test_an_evaluation_loop_does_not_replace_the_last_batch():
     criterion = make_criterion()
-    batches = iter(inside(criterion, Draining, 1, 1, batch_size=5))
+    batches = iter(tracked(criterion, Draining, 1, 1, batch_size=5))
     criterion(*next(batches))
     last = next(batches)
     with torch.no_grad():
-        list(inside(criterion, Draining, 1, 1, shuffle=False, batch_size=5, sampler=range(5)))
-    with pytest.raises(RuntimeError, match="ran ahead"):
+        list(tracked(criterion, Draining, 1, 1, shuffle=False, batch_size=5, sampler=range(5)))
+    with pytest.raises(ValueError, match="no tracked batch"):
         criterion(*last)
 
 
@@ -220,14 +210,13 @@ def test_refresh_goes_through_a_prefetcher_that_changes_its_batches():
             return ((-logits, labels) for logits, labels in super().__iter__())
 
     criterion = make_criterion()
-    criterion.refresh(nn.Identity(), inside(criterion, Negating, 1, 1))
+    criterion.refresh(nn.Identity(), tracked(criterion, Negating, 1, 1))
     torch.testing.assert_close(criterion.ema, (-LOGITS).softmax(1))
 
 
-@either_side
-def test_two_criteria_behind_one_prefetcher(build):
+def test_two_criteria_behind_one_prefetcher():
     first, second = make_criterion(), make_criterion()
-    loader = second.track(build(first, Draining, 2, 2, batch_size=2), lookahead=2)
+    loader = second.track(tracked(first, Draining, 2, 2, batch_size=2), lookahead=2)
     for batch in loader:
         first(*batch)
         second(*batch)

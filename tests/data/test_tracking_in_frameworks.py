@@ -59,14 +59,10 @@ def test_timms_prefetcher_needs_a_lookahead():
         make_criterion().track(timm_prefetcher(make_loader()))
 
 
-@pytest.mark.parametrize("is_outside", [True, False])
-def test_timms_prefetcher_with_a_lookahead(is_outside):
+def test_timms_prefetcher_with_a_lookahead():
     criterion = make_criterion()
     plain = make_loader(TensorDataset(LOGITS.view(SAMPLES, CLASSES, 1, 1), LABELS))
-    if is_outside:
-        loader = criterion.track(timm_prefetcher(plain), lookahead=1)
-    else:
-        loader = timm_prefetcher(criterion.track(plain, lookahead=1))
+    loader = criterion.track(timm_prefetcher(plain), lookahead=1)
     assert (len(loader), loader.sampler, loader.mixup_enabled) == (3, plain.sampler, False)
     for images, labels in loader:
         criterion(images.flatten(1), labels)

@@ -69,12 +69,10 @@ def negate(value):
 
 def set_up_numbers(worker):
     dataset = get_worker_info().dataset
-    if isinstance(dataset, Subset):
-        while not isinstance(dataset, Numbers):
-            dataset = dataset.dataset
-    if isinstance(dataset, Numbers):
-        dataset.set_epoch(1)
-        dataset.transform = negate
+    while not isinstance(dataset, Numbers):
+        dataset = dataset.dataset
+    dataset.set_epoch(1)
+    dataset.transform = negate
 
 
 def round_trip(value):
@@ -116,17 +114,9 @@ def test_what_the_data_set_refuses_names_the_wrapper(plain, action):
         action(IndexedDataset(plain))
 
 
-def test_isinstance_sees_both_unless_the_class_would_be_taken_apart():
-    wrapped = IndexedDataset(Numbers())
-    assert isinstance(wrapped, Numbers)
-    assert isinstance(wrapped, IndexedDataset)
-    assert not isinstance(IndexedDataset(Subset(Numbers(), [0])), Subset)
-    assert not isinstance(IndexedDataset([1]), list)
-
-
 @pytest.mark.parametrize("plain", [Numbers(), Subset(Numbers(), range(3))], ids=["whole", "split"])
 @pytest.mark.parametrize("is_tracked", [False, True])
-def test_a_worker_init_fn_that_tests_isinstance(plain, is_tracked):
+def test_a_worker_init_fn_that_unwraps_the_data_set(plain, is_tracked):
     dataset = plain if is_tracked else IndexedDataset(plain)
     loader = DataLoader(dataset, 3, num_workers=1, worker_init_fn=set_up_numbers)
     loader = make_criterion().track(loader) if is_tracked else loader

@@ -1,7 +1,6 @@
 """A collate_fn or sampler may be the user's own, and rows under the wrong sample are reported."""
 
 import contextlib
-import itertools
 import warnings
 
 import pytest
@@ -56,12 +55,6 @@ def train(criterion, loader, epochs=4):
     for _ in range(epochs):
         for batch in loader:
             criterion(*batch)
-
-
-def without_first_batch(loader, epochs):
-    """Makes the same draws as a prefetcher that reads one batch ahead."""
-    for _ in range(epochs):
-        yield from itertools.islice(loader, 1, None)
 
 
 @contextlib.contextmanager
@@ -136,23 +129,6 @@ def test_the_label_check_catches_a_tracked_collate_fn(draws, collate_fn):
     criterion = make_criterion(draws=draws)
     with warns("had label"):
         train(criterion, criterion.track(make_loader(collate_fn=collate_fn)))
-
-
-@either_table
-def test_the_label_check_catches_a_wrong_lookahead(draws):
-    criterion = make_criterion(draws=draws)
-    loader = criterion.track(make_loader(batch_size=2), lookahead=1)
-    with warns("had label"):
-        train(criterion, without_first_batch(loader, epochs=3), epochs=1)
-
-
-def test_a_wrong_lookahead_is_reported_where_the_label_check_is_blind():
-    criterion = make_criterion()
-    criterion.observe(LOGITS, torch.arange(SAMPLES))
-    loader = criterion.track(make_loader(batch_size=2), lookahead=1)
-    with warns("lookahead is too large"):
-        for _, labels in without_first_batch(loader, epochs=3):
-            criterion.targets(labels)
 
 
 @pytest.mark.parametrize("collate_fn", [sorted_in_place, mixed, with_second_labels])

@@ -33,7 +33,7 @@ def misplaced(dataset):
 
 
 def test_the_page_on_loaders_runs():
-    assert run_page("docs/data.md")["criterion"].visits.tolist() == [7] * 50
+    assert run_page("docs/data.md")["criterion"].visits.tolist() == [6] * 50
 
 
 def test_the_misplaced_files_rank_first(trained):

@@ -200,9 +200,10 @@ def test_emulated_cuda_declines_rows_of_whole_packs_that_start_inside_one(name):
     assert call(torch.clone) is not None
 
 
-def test_a_declined_call_claims_its_tracked_batch_once():
+def test_a_declined_call_records_its_tracked_batch_once():
     criterion = filled_criterion()
     samples = TensorDataset(torch.randn(6, CLASSES), torch.randint(CLASSES, (6,)).int())
+    visits = criterion.visits.clone()
     for logits, target in criterion.track(DataLoader(samples, batch_size=3)):
         criterion(logits, target)
-        assert criterion._tracker.window.current.claims == 1
+    assert (criterion.visits[:6] == visits[:6] + 1).all()

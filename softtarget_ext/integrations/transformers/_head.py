@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._data.evaluation import in_evaluation_mode
+from ..._data.refresh import in_evaluation_mode
 from ._interception import Call, run_without_loss
 from ._isolation import keeping_random_state
 from ._tasks import base_model, output_head

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
-from ..._data.evaluation import batch_to_device, in_evaluation_mode
+from ..._data.refresh import batch_to_device, in_evaluation_mode
 from ..._module.loss import SoftTargetLoss
 from ._head import Head, find_head
 from ._indexed import logits_of, require_keys, without
