@@ -92,11 +92,12 @@ def test_the_manual():
     run_page("docs/stacks.md")
 
 
+@pytest.mark.sweep
 def test_ddp():
     assert_learned(torchrun(2, EXAMPLES / "train_ddp.py"))
 
 
-@pytest.mark.parametrize("name", ["fsdp", "sharded"])
+@pytest.mark.parametrize("name", [pytest.param("fsdp", marks=pytest.mark.sweep), "sharded"])
 def test_resuming_at_another_world_size(tmp_path, name):
     script, folder = EXAMPLES / f"train_{name}.py", tmp_path / "checkpoint"
     assert_learned(torchrun(2, script, folder))

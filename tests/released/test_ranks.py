@@ -19,6 +19,7 @@ from tests.support.world import on_every_rank
 two_ranks = pytest.mark.parametrize("world", [2], indirect=True)
 
 
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.sweep)], indirect=True)
 @pytest.mark.parametrize(("release", "table"), [*SAVED_TABLES, ("36056dc", "sharded")])
 @on_every_rank
 def test_a_distributed_checkpoint(rank, size, release, table):
