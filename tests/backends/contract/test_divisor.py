@@ -22,7 +22,9 @@ def test_the_scale_is_exactly_one_despite_ignored_rows_and_class_weights(backend
     )
     logits, target, index = random_rows([4, 2, 0, 1, 3, 5, 4]).to(backend.device)
     target[[1, 5]] = -100
-    _, _, factors = criterion(logits.requires_grad_(), target, index).grad_fn.saved_tensors
+    # In torch 2.11 the saved tensors go with the loss, even while its grad_fn is held.
+    loss = criterion(logits.requires_grad_(), target, index)
+    _, _, factors = loss.grad_fn.saved_tensors
     assert factors[0].tolist() == [1, 0, 1, 1, 1, 0, 1]
 
 
