@@ -8,7 +8,6 @@
 
 #include <cstdint>
 
-#include "inline.h"
 #include "rule.h"
 
 namespace softtarget {

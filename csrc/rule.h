@@ -12,10 +12,19 @@
 #include <cfloat>
 #include <cstdint>
 
-#include "inline.h"
 #include "operands.h"
 
+// Inlining is forced because the CPU kernel is compiled once per instruction set: the linker could
+// otherwise hand the baseline kernel an AVX-512 copy of a shared function.
+#ifdef __CUDACC__
+#define SOFTTARGET_INLINE __device__ __forceinline__
+#else
+#define SOFTTARGET_INLINE inline __attribute__((always_inline))
+#endif
+
 namespace softtarget {
+
+// ---- One visit ----------------------------------------------------------------------------------
 
 // stored * (the table's row) + prediction * softmax(logits) + label * (the smoothed label)
 template <typename S>
@@ -169,6 +178,37 @@ SOFTTARGET_INLINE RowResultOf<S> finish_row(const MixOf<S>& target, const RowSum
   // A maximum drops NaN. The mass does not: NaN, +inf, a row of -inf and a NaN target all spoil it.
   row.is_finite = 0.0f * row.mass == 0.0f;
   return row;
+}
+
+// ---- Label check --------------------------------------------------------------------------------
+
+SOFTTARGET_INLINE bool is_first_change(LabelChanges& changes) {
+#ifdef __CUDACC__
+  return atomicAdd(reinterpret_cast<unsigned long long*>(&changes.count), 1ull) == 0;
+#else
+  return __atomic_fetch_add(&changes.count, 1, __ATOMIC_RELAXED) == 0;
+#endif
+}
+
+// Reports a sample whose label is not the one that it had. Any number of threads may call it.
+SOFTTARGET_INLINE void compare_labels(const LabelCheck& check, int64_t sample, int32_t before,
+                                      int32_t after) {
+  if (before == after || before == kNoLabel || !is_first_change(*check.changes)) return;
+  check.changes->sample = sample;
+  check.changes->before = before;
+  check.changes->after = after;
+}
+
+// ---- Repeated samples ---------------------------------------------------------------------------
+// Rows act as if taken one after another, though many workers take them at once. To that end each
+// row is linked to the next row of its sample. The worker of a chain's first row takes the whole
+// chain, in order, so no two workers touch one row of the table.
+
+constexpr int32_t kNoRow = -1;
+
+// Fibonacci hashing, which spreads consecutive and evenly spaced sample numbers alike.
+SOFTTARGET_INLINE uint32_t hash_sample(int64_t sample, int bits) {
+  return static_cast<uint32_t>(static_cast<uint64_t>(sample) * 0x9e3779b97f4a7c15u >> (64 - bits));
 }
 
 }  // namespace softtarget

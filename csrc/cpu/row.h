@@ -6,9 +6,7 @@
 
 #include <type_traits>
 
-#include "../label_check.h"
-#include "../rule.h"
-#include "kernel.h"
+#include "driver.h"
 #include "simd.h"
 
 namespace softtarget::cpu {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <type_traits>
+#include <utility>
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -220,6 +221,40 @@ inline void for_each_vector(int begin, int end, Step step) {
   int first = begin;
   for (; first + kLanes <= end; first += kLanes) step(first, kLanes);
   if (first < end) step(first, (end - first) & (kLanes - 1));
+}
+
+template <int... kFrom>
+inline Floats shuffle(Floats first, Floats second) {
+#ifdef __clang__
+  return __builtin_shufflevector(first, second, kFrom...);
+#else
+  return __builtin_shuffle(first, second, Ints{kFrom...});
+#endif
+}
+
+// Swaps the two off-diagonal blocks of each square of twice this size, and then of half that.
+template <int kSize, int... kLane>
+inline void swap_blocks(Floats* square, std::integer_sequence<int, kLane...> lanes) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    if (row & kSize) continue;
+    const Floats upper = square[row], lower = square[row + kSize];
+    square[row] = shuffle<(kLane & kSize ? kLanes + kLane - kSize : kLane)...>(upper, lower);
+    square[row + kSize] =
+        shuffle<(kLane & kSize ? kLanes + kLane : kLane + kSize)...>(upper, lower);
+  }
+  if constexpr (kSize > 1) swap_blocks<kSize / 2>(square, lanes);
+}
+
+// Calls write(column, its values) for the columns of the square whose rows are read(row).
+template <typename Read, typename Write>
+inline void transpose_square(Read read, Write write) {
+  Floats square[kLanes];
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) square[row] = read(row);
+  swap_blocks<kLanes / 2>(square, std::make_integer_sequence<int, kLanes>());
+#pragma GCC unroll 16
+  for (int column = 0; column < kLanes; ++column) write(column, square[column]);
 }
 
 // The averages of unlikely classes decay into subnormal numbers, which are slow on many x86

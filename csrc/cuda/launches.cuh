@@ -5,12 +5,10 @@
 
 #include <algorithm>
 
-#include "backward_kernel.cuh"
-#include "commit_kernels.cuh"
-#include "dense_kernel.cuh"
-#include "prepare_kernels.cuh"
-#include "reduce_kernel.cuh"
-#include "sampled_kernel.cuh"
+#include "backward.cuh"
+#include "batch.cuh"
+#include "dense_pass.cuh"
+#include "sampled_pass.cuh"
 
 namespace softtarget::cuda {
 
@@ -157,7 +155,7 @@ void launch_commit(const Commit& call, const Launch& launch) {
     const int groups = round_up(call.rows, kWarp / kOneBlockCommitLanes);
     return launch(commit_few_rows, LaunchShape{1, kOneBlockCommitLanes, groups}, call);
   }
-  launch(claim_samples, LaunchShape{divide_up(call.rows, kSmallBlock), kSmallBlock, 1}, call);
+  launch(elect_rows, LaunchShape{divide_up(call.rows, kSmallBlock), kSmallBlock, 1}, call);
   const int groups = kSmallBlock / kCommitLanes;
   launch(write_updates, LaunchShape{divide_up(call.rows, groups), kCommitLanes, groups}, call);
 }

@@ -13,7 +13,7 @@ from tests.support.backends import GPU
 from tests.support.tables import stored_of
 
 SAMPLES, CLASSES, ROWS = 48, 1000, 64
-SPAN_ROWS = constant("workspace.h", "kSpanRows")
+SPAN_ROWS = constant("kSpanRows")
 SPANNING_ROWS = 8 * SPAN_ROWS + 300  # linked, counted and summed in several parts
 
 

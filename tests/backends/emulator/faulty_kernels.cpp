@@ -10,7 +10,7 @@ namespace {
 
 int results[64];
 
-// Each thread reads what its twin in the other warp wrote.
+// Each thread reads what its counterpart in the other warp wrote.
 void swap_between_warps(bool has_barrier) {
   __shared__ int written[64];
   written[threadIdx.x] = __shfl_xor_sync(~0u, 1, 1);

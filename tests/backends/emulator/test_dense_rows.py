@@ -34,16 +34,16 @@ CHUNK = dense_boundaries()[-1]
 )
 def test_a_staged_row_has_the_same_bits_at_any_alignment(backend, classes, dtype):
     comparison = Comparison(backend, num_classes=classes, label_smoothing=0.1).filled()
-    twin = copy.deepcopy(comparison.criterion)
+    other = copy.deepcopy(comparison.criterion)
     rows = random_rows([4, 2, 4, 0] if classes < CHUNK else [4, 4], classes, dtype=dtype)
     rows.target[0], rows.target[1] = 0, classes - 1
     rows.logits[0, -1] = rows.logits[1, 0] = 15
     expected = comparison.step(rows)
 
     logits, labels, index = rows.to(backend.device)
-    shifted = loss_and_gradient(twin, offset_copy(logits), labels, index)
+    shifted = loss_and_gradient(other, offset_copy(logits), labels, index)
     assert_identical([each.cpu() for each in shifted], expected)
-    assert_identical(twin.ema, comparison.criterion.ema)
+    assert_identical(other.ema, comparison.criterion.ema)
 
 
 def test_the_first_of_equal_probabilities_in_several_chunks_is_the_label(backend):

@@ -45,7 +45,7 @@ def test_every_order_gives_the_same_bits(monkeypatch, rows, classes, draws):
 @pytest.mark.parametrize("order", ORDERS)
 def test_chains_are_joined_across_spans_in_any_order(monkeypatch, order):
     monkeypatch.setitem(_backends.BACKENDS, "cuda", emulated_backend(order))
-    count, samples = 2 * constant("workspace.h", "kSpanRows") + 300, 100_000
+    count, samples = 2 * constant("kSpanRows") + 300, 100_000
     # Among padding: enough samples to collide in the hash table, each in one to three spans.
     rows = random_rows(torch.randperm(samples)[:400][torch.randint(400, (count,))], 3)
     rows.target[:-300][torch.rand(count - 300) > 0.07] = -100

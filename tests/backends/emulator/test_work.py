@@ -21,8 +21,8 @@ pytestmark = pytest.mark.parametrize(
     indirect=True,
 )
 
-FEW_ROWS = constant("row_scan.cuh", "kFewRows")
-SPAN_ROWS = constant("workspace.h", "kSpanRows")
+FEW_ROWS = constant("kFewRows")
+SPAN_ROWS = constant("kSpanRows")
 
 
 def padded_rows(count):
@@ -51,7 +51,7 @@ def test_launches_of_a_step(backend, count, draws, launches):
 
 
 @each_table
-@pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32], ids=["usual", "converted"])
+@pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32], ids=["int64", "converted"])
 def test_each_launch_is_on_the_stream_that_is_current_then(
     backend, monkeypatch, draws, index_dtype
 ):
@@ -112,8 +112,8 @@ def test_backward_scales_packs_that_cross_rows(backend, count, classes, dtype, p
 
 
 def test_backward_has_a_bounded_grid(backend):
-    limit = constant("backward_kernel.cuh", "kMaxBackwardBlocks")
-    gradient = torch.ones(limit + 1, constant("backward_kernel.cuh", "kBackwardTile"))
+    limit = constant("kMaxBackwardBlocks")
+    gradient = torch.ones(limit + 1, constant("kBackwardTile"))
     upstream = torch.ones(len(gradient))
     upstream[[0, 501, -1]] = 2
     take_launches()

@@ -14,7 +14,7 @@ KERNELS = (
     "join_spans",
     "dense_rows",
     "sampled_rows",
-    "claim_samples",
+    "elect_rows",
     "write_updates",
     "commit_few_rows",
     "reduce_rows",
@@ -105,7 +105,7 @@ def test_the_sampled_pass_moves_16_bytes_in_one_access(functions, mangled_type):
 
 
 def test_each_pass_keeps_to_its_allowance_of_static_shared_memory(functions):
-    allowed = constant("launches.cuh", "kMaxStaticSharedBytes")
+    allowed = constant("kMaxStaticSharedBytes")
     used = {name: f.shared_bytes for name, f in select(functions, "Staged|sampled_rows").items()}
     assert {name: size for name, size in used.items() if not 0 < size <= allowed} == {}
 

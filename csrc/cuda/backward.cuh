@@ -5,10 +5,7 @@
 // Where rows are padded, the packs that reach into the padding are left to scale_row_ends.
 #pragma once
 
-#include "../rule.h"
-#include "memory.cuh"
-#include "peel.cuh"
-#include "thread_group.cuh"
+#include "primitives.cuh"
 
 namespace softtarget::cuda {
 

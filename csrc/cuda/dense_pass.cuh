@@ -1,0 +1,410 @@
+// The fused pass over a dense table: update, blend, loss and gradient, one thread group to a row.
+//
+// A group sweeps its row twice, for the sums of rule.h and then to write. It holds the row's first
+// chunk between the sweeps, so only later chunks are read again, mostly from the cache.
+#pragma once
+
+#include "batch.cuh"
+#include "row.cuh"
+
+namespace softtarget::cuda {
+
+// ---- A chunk's logits ---------------------------------------------------------------------------
+// Where a chunk keeps its logits between the two sweeps, and how its gradient leaves.
+// Both classes give a thread the same classes, whatever the row's address.
+
+// An optimisation barrier. Without it the compiler keeps values derived from the thread's position,
+// such as each class's label, live from one sweep to the next, and spills registers.
+SOFTTARGET_INLINE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Without it the compiler may put off a computation, and keep all its inputs live until then.
+SOFTTARGET_INLINE float computed_now(float value) {
+  return __int_as_float(opaque(__float_as_int(value)));
+}
+
+// In registers, where their exponentials then replace them. `logits` and `remaining` count from the
+// thread's first class. Past the row's end a logit is -inf.
+template <typename T, typename Tiling>
+class RegisterLogits {
+  static constexpr int kWidth = Tiling::kWidth;
+
+ public:
+  SOFTTARGET_INLINE void start_loading(const T* logits, int remaining) {
+    Tiling::for_each_pack([&](int pack, int offset) {
+      logits_[pack] = filled_pack<kWidth, T>(-INFINITY);
+      if (offset < remaining) logits_[pack] = load_pack<kWidth>(logits + offset);
+    });
+  }
+  SOFTTARGET_INLINE void finish_loading(const T*, int) {}
+
+  SOFTTARGET_INLINE void start_sweep() {}
+  SOFTTARGET_INLINE Pack<T, kWidth> logits(int pack, int) const { return logits_[pack]; }
+
+  SOFTTARGET_INLINE void keep_exps(int pack, const Pack<float, kWidth>& exps) {
+    exps_[pack] = exps;
+  }
+  SOFTTARGET_INLINE Pack<float, kWidth> exps(int pack, int, float) const { return exps_[pack]; }
+
+  // `remaining` is 0 where there is no gradient.
+  SOFTTARGET_INLINE void store_gradient(GradientOf<T>* gradient, int remaining, int offset,
+                                        const Pack<GradientOf<T>, kWidth>& values) {
+    if (offset < remaining) store_pack(gradient + offset, values);
+  }
+  SOFTTARGET_INLINE void finish_storing(GradientOf<T>*, int) {}
+
+ private:
+  Pack<T, kWidth> logits_[Tiling::kPacks];
+  Pack<float, kWidth> exps_[Tiling::kPacks];
+};
+
+// In shared memory, for 16-bit types. A warp copies its part of the chunk in, and a gradient of the
+// same type out, 16 bytes at a time at any alignment. Exponentials are computed again, which frees
+// a register for each class. The whole warp must call each function.
+template <typename T, typename Tiling>
+class StagedLogits {
+  static constexpr int kWidth = Tiling::kWidth, kCopyWidth = kMaxPackBytes / sizeof(T);
+  static constexpr int kWarpClasses = kWarp * Tiling::kPerThread;
+  static constexpr bool kStagesGradient = std::is_same_v<T, GradientOf<T>>;
+
+ public:
+  // A pack more than its classes, so that they can be aligned as they are in global memory.
+  static constexpr int kWarpBytes = kWarpClasses * sizeof(T) + kMaxPackBytes;
+
+  SOFTTARGET_INLINE void start_loading(const T* logits, int remaining) {
+    const T* const from = logits - lane_offset();
+    const int warp = (threadIdx.y * blockDim.x + threadIdx.x) / kWarp;
+    own_ = warp * (kWarpBytes / sizeof(T)) + misalignment<kCopyWidth>(from) + lane_offset();
+    T* const to = own() - lane_offset();
+    Warp::sync();  // other lanes may still be reading the previous chunk
+    peel<kCopyWidth>(from, warp_count(remaining))
+        .template for_each_pack<Warp, kCopyWidth>(
+            [&](int at) { __pipeline_memcpy_async(to + at, from + at, kMaxPackBytes); });
+    __pipeline_commit();
+  }
+
+  SOFTTARGET_INLINE void finish_loading(const T* logits, int remaining) {
+    const T* const from = logits - lane_offset();
+    T* const to = own() - lane_offset();
+    const int count = warp_count(remaining);
+    peel<kCopyWidth>(from, count).template for_each_scalar<Warp>([&](int at) {
+      to[at] = from[at];
+    });
+#pragma unroll 1
+    for (int at = count + Warp::thread_rank(); at < kWarpClasses; at += kWarp) to[at] = -INFINITY;
+    __pipeline_wait_prior(0);
+    Warp::sync();
+  }
+
+  // Or the compiler would keep what the last sweep read in registers.
+  SOFTTARGET_INLINE void start_sweep() { own_ = opaque(own_); }
+  SOFTTARGET_INLINE Pack<T, kWidth> logits(int, int offset) const {
+    return load_pack<kWidth>(own() + offset);
+  }
+
+  SOFTTARGET_INLINE void keep_exps(int, const Pack<float, kWidth>&) {}
+  SOFTTARGET_INLINE Pack<float, kWidth> exps(int pack, int offset, float shift) const {
+    const Pack<T, kWidth> values = logits(pack, offset);
+    Pack<float, kWidth> exps;
+    for (int i = 0; i < kWidth; ++i) {
+      exps.values[i] = __expf(static_cast<float>(values.values[i]) - shift);
+    }
+    return exps;
+  }
+
+  // A thread overwrites only the logits that it has just read.
+  SOFTTARGET_INLINE void store_gradient(GradientOf<T>* gradient, int remaining, int offset,
+                                        const Pack<GradientOf<T>, kWidth>& values) {
+    if constexpr (kStagesGradient) {
+      store_pack(own() + offset, values);
+    } else if (offset < remaining) {
+      store_pack(gradient + offset, values);
+    }
+    // Only to keep the compiler from reading every logit before it stores any, which would spill.
+    if (offset > 0 && offset % (kWarpClasses / 4) == 0) Warp::sync();
+  }
+
+  SOFTTARGET_INLINE void finish_storing(GradientOf<T>* gradient, int remaining) {
+    if constexpr (kStagesGradient) {
+      if (!gradient) return;
+      Warp::sync();
+      const T* const from = own() - lane_offset();
+      T* const to = gradient - lane_offset();
+      const int count = warp_count(remaining);
+      // Logits that are a view may be aligned differently from the gradient.
+      const bool is_alike = misalignment<kCopyWidth>(from) == misalignment<kCopyWidth>(to);
+      const PeeledRange range = is_alike ? peel<kCopyWidth>(to, count) : PeeledRange{0, 0, count};
+      range.for_each_scalar<Warp>([&](int at) { to[at] = from[at]; });
+      range.for_each_pack<Warp, kCopyWidth>([&](int at) {
+        *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at);
+      });
+    }
+  }
+
+ private:
+  // Of the thread's first class from the warp's.
+  SOFTTARGET_INLINE static int lane_offset() { return Warp::thread_rank() * kWidth; }
+
+  // How many of the warp's classes are inside the row. Its first one is.
+  SOFTTARGET_INLINE static int warp_count(int remaining) {
+    const int count = remaining + lane_offset();
+    return count < kWarpClasses ? count : kWarpClasses;
+  }
+
+  SOFTTARGET_INLINE T* own() const { return reinterpret_cast<T*>(dynamic_shared_memory()) + own_; }
+
+  int own_;  // where the thread's first class lies in shared memory
+};
+
+template <typename T, typename Tiling>
+using ChunkLogits =
+    std::conditional_t<Tiling::kIsStaged, StagedLogits<T, Tiling>, RegisterLogits<T, Tiling>>;
+
+// ---- A chunk ------------------------------------------------------------------------------------
+// One thread's part of a chunk of a row.
+
+// One visit to one row.
+struct RowView {
+  const Forward& call;
+  const Constants& constants;
+  float scale;  // of the gradient
+  Visit visit;
+  int64_t batch_offset;  // where the row starts in the logits, probabilities and gradient
+  float* average;
+  int label;
+  bool needs_argmax;  // of its probabilities, for the label check
+};
+
+// Without kHasOptions there are no class weights or probability targets, and the arithmetic has no
+// branch at all: packs past the row's end hold values that add nothing, and are never stored.
+template <typename T, typename Tiling, bool kHasOptions>
+class Chunk {
+ public:
+  // All of the chunk's loads are in flight before any is waited for.
+  SOFTTARGET_INLINE Chunk(const RowView& row, int first)
+      : row_(row), first_(first), remaining_(row.call.batch.classes - first) {
+    const T* const logits = static_cast<const T*>(row.call.batch.logits) + row.batch_offset + first;
+    logits_.start_loading(logits, remaining_);
+    const int stored_remaining = row.visit.reads_table ? remaining_ : 0;
+    Tiling::for_each_pack([&](int pack, int offset) {
+      stored_[pack] = {};
+      if (offset < stored_remaining)
+        stored_[pack] = load_pack<kWidth>(row.average + first + offset);
+    });
+    logits_.finish_loading(logits, remaining_);
+  }
+
+  SOFTTARGET_INLINE float max_logit() const {
+    float largest = -FLT_MAX;
+    Tiling::for_each_pack([&](int pack, int offset) {
+      const Pack<T, kWidth> logits = logits_.logits(pack, offset);
+      for (const T logit : logits.values) largest = fmaxf(largest, logit);
+    });
+    return largest;
+  }
+
+  SOFTTARGET_INLINE void add_probabilities(ArgMax& argmax) const {
+    const float* const given = row_.call.batch.probabilities + row_.batch_offset + first_;
+    Tiling::for_each_pack([&](int, int offset) {
+      Pack<float, kWidth> pack = filled_pack<kWidth>(-INFINITY);
+      if (offset < remaining_) pack = load_pack<kWidth>(given + offset);
+      for (int i = 0; i < kWidth; ++i) argmax.add(pack.values[i], first_ + offset + i);
+    });
+  }
+
+  // The sums of rule.h over `logit - shift`. It must come before write().
+  SOFTTARGET_INLINE RowSums<float> exponentiate(float shift) {
+    shift_ = shift;
+    logits_.start_sweep();
+    RowSums<float> sums = {};
+    Tiling::for_each_pack([&](int pack, int offset) {
+      const Pack<T, kWidth> logits = logits_.logits(pack, offset);
+      Pack<float, kWidth> shifted, exps;
+      for (int i = 0; i < kWidth; ++i) {
+        shifted.values[i] = static_cast<float>(logits.values[i]) - shift;
+        exps.values[i] = __expf(shifted.values[i]);
+      }
+      logits_.keep_exps(pack, exps);
+      for_each_column(pack, offset, offset < remaining_, exps, [&](int i, auto column) {
+        sums.add(row_.visit.target, column, shifted.values[i]);
+      });
+    });
+    return sums;
+  }
+
+  // Writes the average and the gradient. Returns this thread's largest average.
+  SOFTTARGET_INLINE float write(const RowResult& result) {
+    first_ = opaque(first_);
+    remaining_ = opaque(remaining_);
+    logits_.start_sweep();
+    auto* const gradients = static_cast<GradientOf<T>*>(row_.call.outputs.gradient);
+    const float scale = result.is_finite ? row_.scale : NAN;
+    const int average_remaining = row_.visit.writes_table && result.is_finite ? remaining_ : 0;
+    const int gradient_remaining = gradients ? remaining_ : 0;
+    auto* const own_gradient = gradients ? gradients + row_.batch_offset + first_ : nullptr;
+    float max_average = 0;
+    Tiling::for_each_pack([&](int pack, int offset) {
+      Pack<float, kWidth> average;
+      float gradient[kWidth];
+      // Without options, a class past the end can pass for one of probability 0, which has the
+      // least average. That saves a test for each pack.
+      const bool is_inside = !kHasOptions || offset < remaining_;
+      for_each_column(pack, offset, is_inside, logits_.exps(pack, offset, shift_),
+                      [&](int i, auto column) {
+                        average.values[i] = result.mix(row_.visit.average, column);
+                        gradient[i] = result.gradient(row_.visit.target, scale, column);
+                        max_average = fmaxf(max_average, average.values[i]);
+                      });
+      logits_.store_gradient(own_gradient, gradient_remaining, offset,
+                             round_to_pack<GradientOf<T>>(gradient));
+      if (offset < average_remaining) store_pack(row_.average + first_ + offset, average);
+    });
+    max_average = computed_now(max_average);
+    logits_.finish_storing(own_gradient, gradient_remaining);
+    return max_average;
+  }
+
+ private:
+  static constexpr int kWidth = Tiling::kWidth;
+
+  template <typename Step>
+  SOFTTARGET_INLINE void for_each_column(int pack, int offset, bool is_inside,
+                                         const Pack<float, kWidth>& exps, Step step) const {
+    const float floor = row_.constants.floor, label_scale = row_.constants.label_scale;
+    Pack<float, kWidth> label, weight = filled_pack<kWidth>(1.0f);
+    for (int i = 0; i < kWidth; ++i) {
+      label.values[i] = row_.label - first_ == offset + i ? floor + label_scale
+                        : is_inside                       ? floor
+                                                          : 0;
+    }
+    if (const float* given = row_.call.batch.probabilities; kHasOptions && given && is_inside) {
+      label = load_pack<kWidth>(given + row_.batch_offset + first_ + offset);
+      for (float& value : label.values) value = floor + label_scale * value;
+    }
+    if (const float* weights = row_.call.rule.weight; kHasOptions && weights && is_inside) {
+      weight = load_pack<kWidth>(weights + first_ + offset);
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const float exp = exps.values[i], stored = stored_[pack].values[i];
+      if constexpr (kHasOptions) {
+        step(i, Column<float, float>{exp, stored, label.values[i], weight.values[i]});
+      } else {
+        step(i, Column<float, Unweighted>{exp, stored, label.values[i], {}});
+      }
+    }
+  }
+
+  const RowView& row_;
+  int first_, remaining_;
+  float shift_;
+  ChunkLogits<T, Tiling> logits_;
+  Pack<float, kWidth> stored_[Tiling::kPacks];
+};
+
+// ---- Kernel -------------------------------------------------------------------------------------
+
+// Processes one row. `max_average` is set to this thread's largest average. If the row needs it,
+// `argmax` is given this thread's probabilities.
+template <typename T, typename Tiling, bool kHasOptions>
+SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average, ArgMax& argmax) {
+  using Group = typename Tiling::Group;
+  using RowChunk = Chunk<T, Tiling, kHasOptions>;
+  const int first = opaque(Tiling::first_class());
+  if constexpr (Tiling::kIsOneChunk) {
+    RowChunk whole(row, first);
+    if (row.needs_argmax) whole.add_probabilities(argmax);
+    const RowSums<float> sums = whole.exponentiate(Group::max(whole.max_logit()));
+    const RowResult result = finish_in_group<Group>(row.visit.target, sums);
+    max_average = whole.write(result);
+    return result;
+  } else {
+    // Backwards and then forwards, because what was read last is the likeliest to be in L2.
+    const int last = Tiling::last_chunk_of_warp(row.call.batch.classes);
+    RunningSums running;
+#pragma unroll 1
+    for (int number = last; number > 0; --number) {
+      RowChunk chunk(row, first + number * Tiling::chunk_size());
+      if (row.needs_argmax) chunk.add_probabilities(argmax);
+      running.raise_max(fmaxf(running.max, chunk.max_logit()));
+      running.sums.add(chunk.exponentiate(running.max));
+    }
+    RowChunk held(row, first);
+    if (row.needs_argmax) held.add_probabilities(argmax);
+    running.raise_max(Group::max(fmaxf(running.max, held.max_logit())));
+    running.sums.add(held.exponentiate(running.max));
+    const RowResult result = finish_in_group<Group>(row.visit.target, running.sums);
+    max_average = held.write(result);
+    // Worked out again, since there was no register to keep it in.
+    const int end = Tiling::last_chunk_of_warp(opaque(row.call.batch.classes));
+#pragma unroll 1
+    for (int number = 1; number <= end; ++number) {
+      RowChunk chunk(row, first + number * Tiling::chunk_size());
+      chunk.exponentiate(running.max);
+      max_average = fmaxf(max_average, chunk.write(result));
+    }
+    return result;
+  }
+}
+
+// With `is_chained`, the group of a sample's first row processes all of that sample's rows in order
+// (see rule.h). Without it the links are not read, and rows are independent.
+template <typename T, typename Tiling, bool kHasOptions>
+__global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
+    dense_rows(const DenseForward call, const Constants constants, const Workspace workspace,
+               bool is_chained) {
+  using Group = typename Tiling::Group;
+  const Batch& batch = call.batch;
+  int row = Group::row();
+  if (row >= batch.rows) return;
+  const int64_t sample = batch.samples[row];
+  int64_t label = batch.labels ? batch.labels[row] : kNoLabel;
+  const float scale = gradient_scale<Group>(call, constants, workspace);
+  if (batch.labels && label == call.rule.ignore_index)
+    return skip_row<T, Group>(call, workspace, row);
+  if (is_chained && is_repeat<Group>(call, workspace, row, sample)) return;
+
+  assert_sample(sample, call.table.samples);
+  int32_t visits = call.table.visits[sample];
+  const LabelCheck& check = call.table.check;
+  const bool checks_labels = check.labels && call.rule.action == Action::kRecord;
+  const bool needs_argmax = kHasOptions && checks_labels && batch.probabilities;
+  int32_t last_label = checks_labels ? check.labels[sample] : kNoLabel;
+#pragma unroll 1
+  while (true) {
+    assert_label(batch, label);
+    const int next = is_chained ? next_row<Group>(call, workspace, row, sample) : kNoRow;
+    const Visit visit = plan_visit(call.rule, visits);
+    // A thread rereads only what it wrote itself for the row before, so it needs no fence.
+    float* const average = call.table.ema + sample * batch.classes;
+    const int64_t start = int64_t{row} * batch.classes;
+    const RowView view = {
+        call, constants, scale, visit, start, average, static_cast<int>(label), needs_argmax};
+    float max_average = 0;
+    ArgMax argmax;
+    const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average, argmax);
+
+    // Planned again, so that the sweeps need no registers for what only the rest reads.
+    const Visit made = plan_visit(call.rule, opaque(visits));
+    report_visit<Group, kHasOptions>(call, workspace, row, view.label, scale, made, result,
+                                     max_average);
+    if (result.is_finite) visits = made.visits_after;
+    if (checks_labels && result.is_finite) {
+      const int32_t new_label = needs_argmax ? argmax.reduce<Group>() : view.label;
+      if (Group::thread_rank() == 0) compare_labels(check, sample, last_label, new_label);
+      last_label = new_label;
+    }
+    if (next == kNoRow) break;
+    row = next;
+    if (batch.labels) label = batch.labels[row];
+  }
+  if (call.rule.action == Action::kRead) return;
+  Group::sync();  // every thread has read the count and the label before one overwrites them
+  if (Group::thread_rank() != 0) return;
+  call.table.visits[sample] = visits;
+  if (checks_labels) check.labels[sample] = last_label;
+}
+
+}  // namespace softtarget::cuda
