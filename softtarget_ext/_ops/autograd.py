@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._backends import BACKENDS, resolve_on_device, select_backend
-from .._backends.reference.rule import scale_rows
+from .._backends.reference import scale_rows
 from .._checks import check_not_freed, is_in_memory
 from .._operands import gradient_dtype
 from .library import define

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .._backends.reference.rule import smoothed_labels
+from .._backends.reference import smoothed_labels
 from .._checks import check_is_tensor, check_labels, check_samples
 from .._operands import StoredTensors
 from .._options import Options

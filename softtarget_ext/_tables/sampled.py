@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._backends.reference.draws import average_of_draws, draw_systematically
+from .._backends.reference import average_of_draws, draw_systematically
 from .._operands import NO_LABEL, SampledTensors
 from .chunks import row_chunks
 from .dense import DenseTable

@@ -9,16 +9,16 @@ CLASSES = 10
 FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-class Rows(NamedTuple):
+class Inputs(NamedTuple):
     logits: torch.Tensor
     target: torch.Tensor
     index: torch.Tensor
 
     def to(self, device):
-        return Rows(*(tensor.to(device) for tensor in self))
+        return Inputs(*(tensor.to(device) for tensor in self))
 
     def take(self, rows):
-        return Rows(*(tensor[rows] for tensor in self))
+        return Inputs(*(tensor[rows] for tensor in self))
 
 
 def random_rows(index, classes=CLASSES, *, dtype=torch.float32, probabilities=False):
@@ -28,7 +28,7 @@ def random_rows(index, classes=CLASSES, *, dtype=torch.float32, probabilities=Fa
     target = (
         random_probabilities(rows, classes) if probabilities else torch.randint(classes, (rows,))
     )
-    return Rows((3 * torch.randn(rows, classes)).to(dtype), target, index)
+    return Inputs((3 * torch.randn(rows, classes)).to(dtype), target, index)
 
 
 def random_probabilities(rows, classes=CLASSES):

@@ -105,7 +105,7 @@ EXTREME_SAMPLES = [4_771_975, 8_726_329]
 
 
 def test_the_extreme_samples_are_extreme():
-    bits = reference.draws._hash(torch.tensor(EXTREME_SAMPLES), torch.ones(2, dtype=torch.int32))
+    bits = reference._hash(torch.tensor(EXTREME_SAMPLES), torch.ones(2, dtype=torch.int32))
     assert (bits >> 9).tolist() == [0, 2**23 - 1]
 
 

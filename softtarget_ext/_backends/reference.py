@@ -1,0 +1,292 @@
+"""The ``torch`` back end: ``docs/rule.md`` in plain PyTorch, for any device and for float64."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._checks import check_draws, check_ranges, counted_rows
+from .._operands import (
+    NO_LABEL,
+    Batch,
+    DenseTensors,
+    Outputs,
+    Rule,
+    SampledTensors,
+    Updates,
+    arithmetic_dtype,
+)
+from .._options import INT32_MAX
+from .interface import decline
+
+_LOW_32_BITS = 2**32 - 1
+
+
+# ---- One visit -----------------------------------------------------------------------------------
+
+
+class _Terms(NamedTuple):
+    """What the rule takes from each row of a batch, ``[rows, classes]``."""
+
+    log_p: Tensor
+    p: Tensor
+    y: Tensor  # smoothed
+
+    def take(self, rows: Tensor) -> "_Terms":
+        return _Terms(*(term[rows] for term in self))
+
+
+class _Visit(NamedTuple):
+    """What some rows train on, and what they leave for their samples."""
+
+    t: Tensor
+    confidence: Tensor
+    new: Tensor  # the average
+    is_due: Tensor  # [rows, 1]: the average is to be written
+    visits: Tensor
+
+
+def _visit(terms: _Terms, ema: Tensor, visits: Tensor, rule: Rule, record: bool) -> _Visit:
+    """Each row is given its sample's average and count of visits."""
+    options, p, y = rule.options, terms.p, terms.y
+    beta, gamma = rule.rates.to(p.dtype)
+    k = visits.long()[:, None] - options.burn_in
+    has_average = k >= 0 if record else k > 0
+    is_due = has_average & (k % options.update_every == 0) & record
+
+    old = torch.where(k > 0, ema.to(p.dtype), y if options.init == "label" else p)
+    new = torch.where(is_due, beta * old + (1 - beta) * p, old)
+    t = gamma * (old if options.lagged else new) + (1 - gamma) * y
+    confidence = p.new_ones(len(p))
+    if options.weighs_by_confidence:
+        confidence = new.where(has_average, 1).amax(1)
+    return _Visit(t.where(has_average, y), confidence, new, is_due, _incremented(visits))
+
+
+def _observe(terms: _Terms, ema: Tensor, visits: Tensor, rule: Rule) -> _Visit:
+    p, burn_in = terms.p, rule.options.burn_in
+    beta = rule.rates[0].to(p.dtype)
+    has_average = visits[:, None] > burn_in
+    new = torch.where(has_average, beta * ema.to(p.dtype) + (1 - beta) * p, p)
+    visits = _incremented(visits.clamp(min=burn_in))
+    return _Visit(terms.y, p.new_ones(len(p)), new, torch.ones_like(has_average), visits)
+
+
+def _incremented(visits: Tensor) -> Tensor:
+    return visits.clamp(max=INT32_MAX - 1) + 1
+
+
+def _write_outputs(
+    batch: Batch, log_p: Tensor, t: Tensor, confidence: Tensor, rule: Rule, outputs: Outputs
+) -> None:
+    """The cross-entropy against ``t``, and its gradient. A row that is not finite has NaN there."""
+    assert batch.target is not None
+    reduction = rule.options.reduction
+    counted = counted_rows(batch, rule.options.ignore_index)
+    weight = log_p.new_ones(log_p.shape[1]) if rule.weight is None else rule.weight
+
+    weighted = weight * t
+    mass = weighted.sum(1)
+    losses = -(weighted * log_p).where(weighted != 0, 0).sum(1)
+    gradient = mass[:, None] * log_p.exp() - weighted
+
+    scale = confidence.where(counted, 0)
+    losses = (scale * losses).where(counted, 0)
+    if reduction == "mean":
+        shares = scale
+        if not batch.target.is_floating_point():
+            shares = scale * weight[batch.target.where(counted, 0)]
+        losses, scale = losses.sum() / shares.sum(), (scale / shares.sum()).where(counted, 0)
+    outputs.loss.copy_(losses if reduction == "none" else losses.sum())
+    outputs.gradient.copy_(gradient.where(counted[:, None], 0))
+    outputs.factors.copy_(torch.stack([scale, mass.where(counted, 0)]))
+
+
+def scale_rows(gradient: Tensor, factors: Tensor, upstream: Tensor) -> Tensor:
+    """The backward pass in operations that autograd and the compiler can follow."""
+    scale = factors[0]
+    return gradient * (scale * upstream.to(scale.dtype)).where(scale != 0, 0)[:, None]
+
+
+# ---- A batch -------------------------------------------------------------------------------------
+
+
+class ReferenceBackend:
+    device_type: str | None = None
+    usual_forward = usual_backward = staticmethod(decline)
+
+    def why_unavailable(self, device: torch.device) -> None:
+        return None
+
+    def dense_pass(
+        self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
+    ) -> None:
+        check_ranges(batch, len(table.visits), rule.options.ignore_index)
+        terms, labels = _terms_of(batch, rule), _labels_of(batch)
+        t, confidence = torch.full_like(terms.p, torch.nan), terms.p.new_ones(len(labels))
+        for rows in _rounds(_visited_rows(batch, terms, rule), batch.samples):
+            samples = batch.samples[rows]
+            ema, visits = table.ema[samples], table.visits[samples]
+            if batch.target is None:
+                visit = _observe(terms.take(rows), ema, visits, rule)
+            else:
+                visit = _visit(terms.take(rows), ema, visits, rule, record)
+            t[rows], confidence[rows] = visit.t, visit.confidence
+            if record:
+                table.ema[samples] = visit.new.float().where(visit.is_due, ema)
+                table.visits[samples] = visit.visits
+                _remember_labels(table, samples, labels[rows])
+        if outputs is not None:
+            _write_outputs(batch, terms.log_p, t, confidence, rule, outputs)
+
+    def sampled_pass(
+        self,
+        batch: Batch,
+        table: SampledTensors,
+        rule: Rule,
+        seeds: Tensor,
+        updates: Updates | None,
+        outputs: Outputs | None,
+    ) -> None:
+        options, classes = rule.options, batch.logits.shape[1]
+        check_ranges(batch, len(table.visits), options.ignore_index)
+        counted = counted_rows(batch, options.ignore_index)
+        check_draws(table, batch.samples[counted], classes, options.burn_in, seeds[counted])
+        terms, labels = _terms_of(batch, rule), _labels_of(batch)
+        rows = _visited_rows(batch, terms, rule)
+        samples = batch.samples[rows]
+        drawn, visits = table.drawn[samples], table.visits[samples]
+        valid = drawn.where(visits[:, None] > options.burn_in, 0)
+        ema = average_of_draws(valid, classes, terms.p.dtype)
+        if batch.target is None:
+            visit = _observe(terms.take(rows), ema, visits, rule)
+        else:
+            visit = _visit(terms.take(rows), ema, visits, rule, record=updates is not None)
+        if updates is not None:
+            has_mass = (visit.new > 0).any(1, keepdim=True)  # a target of zeros has none
+            average = visit.new.where(has_mass, terms.p[rows])
+            new = draw_systematically(average, seeds[rows], visit.visits, drawn.shape[1])
+            updates.drawn[rows] = new.where(visit.is_due, drawn)
+            updates.visits.zero_()[rows] = visit.visits
+            if updates.labels is not None:
+                updates.labels.copy_(labels)
+        if outputs is not None:
+            t, confidence = torch.full_like(terms.p, torch.nan), terms.p.new_ones(len(labels))
+            t[rows], confidence[rows] = visit.t, visit.confidence
+            _write_outputs(batch, terms.log_p, t, confidence, rule, outputs)
+
+    def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
+        recorded = updates.visits.nonzero()[:, 0]
+        samples, order = samples[recorded].sort(stable=True)
+        rows = recorded[order]
+        is_first = torch.searchsorted(samples, samples) == torch.arange(len(rows)).to(rows)
+        table.drawn[samples[is_first]] = updates.drawn[rows[is_first]]
+        table.visits[samples[is_first]] = updates.visits[rows[is_first]]
+        if updates.labels is None or table.labels is None or table.label_changes is None:
+            return
+        labels = updates.labels[rows]
+        _remember_labels(table, samples[is_first], labels[is_first])
+        _report_changes(table.label_changes, samples, table.labels[samples], labels)
+
+    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
+        result.copy_(scale_rows(gradient, factors, upstream))
+
+
+def _terms_of(batch: Batch, rule: Rule) -> _Terms:
+    logits, classes = batch.logits.detach(), batch.logits.shape[1]
+    # A GPU's softmax orders its sums by each row's alignment, so every row gets the same one.
+    padded = F.pad(logits.to(arithmetic_dtype(logits)), (0, -classes % 8), value=-torch.inf)
+    log_p, p = padded.log_softmax(1)[:, :classes], padded.softmax(1)[:, :classes]
+    return _Terms(log_p, p, smoothed_labels(batch.target, log_p, rule.options.label_smoothing))
+
+
+def smoothed_labels(target: Tensor | None, like: Tensor, smoothing: float) -> Tensor:
+    classes = like.shape[1]
+    if target is None:
+        return torch.zeros_like(like)
+    if not target.is_floating_point():
+        target = (target[:, None] == torch.arange(classes, device=like.device)).to(like.dtype)
+    return (1 - smoothing) * target + smoothing / classes
+
+
+def _visited_rows(batch: Batch, terms: _Terms, rule: Rule) -> Tensor:
+    """The numbers of the rows that are finite and not ignored."""
+    is_finite = ~terms.log_p.isnan().any(1) & terms.y.isfinite().all(1)
+    return (counted_rows(batch, rule.options.ignore_index) & is_finite).nonzero()[:, 0]
+
+
+def _rounds(rows: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
+    """Split rows into every sample's first row, then every sample's second, and so on."""
+    samples, order = samples[rows].sort(stable=True)
+    repeat = torch.arange(len(rows), device=rows.device) - torch.searchsorted(samples, samples)
+    return rows[order][repeat.argsort(stable=True)].split_with_sizes(repeat.bincount().tolist())
+
+
+# ---- The label check -----------------------------------------------------------------------------
+
+
+def _labels_of(batch: Batch) -> Tensor:
+    """What the label check remembers of each row: of probabilities, the first largest class."""
+    if batch.target is None:
+        return torch.full_like(batch.samples, NO_LABEL, dtype=torch.int32)
+    return (batch.target.argmax(1) if batch.target.is_floating_point() else batch.target).int()
+
+
+def _remember_labels(table: DenseTensors | SampledTensors, samples: Tensor, labels: Tensor) -> None:
+    """Check and store the labels of distinct samples."""
+    if table.labels is not None and table.label_changes is not None:
+        before = table.labels[samples]
+        _report_changes(table.label_changes, samples, before, labels)
+        table.labels[samples] = labels.where(labels != NO_LABEL, before)
+
+
+def _report_changes(changes: Tensor, samples: Tensor, before: Tensor, after: Tensor) -> None:
+    """Count the labels that differ from those before them, and keep the first of all."""
+    is_changed = (before != after) & (before != NO_LABEL) & (after != NO_LABEL)
+    found = torch.stack([samples, before, after], 1)[is_changed]
+    if len(found):
+        changes[1:] = changes[1:].where(changes[0] > 0, found[0])
+        changes[0] += len(found)
+
+
+# ---- Between an average and its draws ------------------------------------------------------------
+
+
+def average_of_draws(drawn: Tensor, classes: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """How often each class occurs in each row of ``drawn``, as a share of the draws."""
+    counts = drawn.new_zeros((len(drawn), classes), dtype=dtype)
+    counts.scatter_add_(1, drawn.long(), counts.new_ones(()).expand(drawn.shape))
+    return counts.div_(drawn.shape[1])
+
+
+def draw_systematically(averages: Tensor, seeds: Tensor, visits: Tensor, draws: int) -> Tensor:
+    """The classes under ``draws`` evenly spaced points on each row's cumulative mass.
+
+    Every row must have some mass. ``visits`` is the count after the visit that draws.
+    """
+    mass = averages.clamp(min=0)
+    # Integer sums are exact in any order, and a class with no mass adds exactly nothing.
+    fraction_bits = 62 - 9 - mass.shape[1].bit_length()
+    units = (mass / mass.amax(1, keepdim=True) * 2.0**fraction_bits).long()
+    ends = units.cumsum(1)
+    total = ends[:, -1:]
+    # total * offset, in two parts that cannot overflow.
+    offset = _hash(seeds, visits)[:, None] >> 9
+    start = (total >> 23) * offset + ((total & (2**23 - 1)) * offset >> 23)
+    points = (torch.arange(draws, device=mass.device) * total + start) // draws
+    return torch.searchsorted(ends, points, right=True, out_int32=True)
+
+
+def _hash(seeds: Tensor, visits: Tensor) -> Tensor:
+    """The 32 bits of ``draw_offset`` in ``csrc/draws.h``."""
+    bits = _mix_bits(seeds + 0x9E3779B9)
+    bits = _mix_bits(bits ^ (seeds >> 32))
+    return _mix_bits(bits + visits)
+
+
+def _mix_bits(bits: Tensor) -> Tensor:
+    bits = bits & _LOW_32_BITS
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B & _LOW_32_BITS
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35 & _LOW_32_BITS
+    return bits ^ bits >> 16
