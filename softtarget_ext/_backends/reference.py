@@ -195,9 +195,15 @@ class ReferenceBackend:
 
 def _terms_of(batch: Batch, rule: Rule) -> _Terms:
     logits, classes = batch.logits.detach(), batch.logits.shape[1]
-    # A GPU's softmax orders its sums by each row's alignment, so every row gets the same one.
-    padded = F.pad(logits.to(arithmetic_dtype(logits)), (0, -classes % 8), value=-torch.inf)
-    log_p, p = padded.log_softmax(1)[:, :classes], padded.softmax(1)[:, :classes]
+    dtype = arithmetic_dtype(logits)
+    # A CPU's softmax keeps as few as 8 running sums, which lose the small terms of a long row.
+    sum_dtype = torch.float64 if logits.is_cpu and classes > 2**17 else dtype
+    # A GPU's orders its sums by each row's alignment, so every row gets the same one.
+    padded = F.pad(logits.to(sum_dtype), (0, -classes % 8), value=-torch.inf)
+    log_p, p = (
+        padded.log_softmax(1)[:, :classes].to(dtype),
+        padded.softmax(1)[:, :classes].to(dtype),
+    )
     return _Terms(log_p, p, smoothed_labels(batch.target, log_p, rule.options.label_smoothing))
 
 
