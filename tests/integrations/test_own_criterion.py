@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from softtarget_ext import IndexedDataset, SoftTargetWarning
+from softtarget_ext import IndexedDataset, SoftTargetLoss, SoftTargetWarning
 from tests.support.libraries import needs
 from tests.support.problem import (
     CLASSES,
@@ -30,7 +30,9 @@ from transformers import (  # noqa: E402
     default_data_collator,
 )
 
-from softtarget_ext.integrations.transformers import SoftTargetTrainer  # noqa: E402
+from softtarget_ext.integrations.transformers import SoftTargetMixin, SoftTargetTrainer  # noqa: E402
+
+from .tiny import assert_same_run  # noqa: E402
 
 
 def new_bert(model_type=BertForSequenceClassification, **options):
@@ -115,25 +117,66 @@ def test_each_prediction_is_filed_under_its_own_sample(tmp_path, wrap):
     assert (trainer.criterion.visits == 2).all()
 
 
-def test_without_averages_it_trains_as_trainer_does(tmp_path):
-    arguments = new_arguments(tmp_path, per_device_train_batch_size=8)
+def test_criterion_only_says_which_loss(tmp_path):
+    arguments = new_arguments(tmp_path, gradient_accumulation_steps=2)
+    options = {"burn_in": 1, "update_every": 1, "gamma": 0.3}
+    items = new_items()
+    own = trained(
+        arguments, train_dataset=items, criterion=SoftTargetLoss(SAMPLES, CLASSES, **options)
+    )
+    built = trained(arguments, criterion=None, softtarget=options)
+    assert_same_run(own, built)
+    assert own.train_dataset is items
+
+
+@pytest.mark.parametrize("wrap", [list, IndexedDataset], ids=["positions", "index"])
+def test_without_averages_it_trains_as_trainer_does(tmp_path, wrap):
+    arguments = new_arguments(tmp_path, gradient_accumulation_steps=2)
     plain = Trainer(new_bert(), arguments, train_dataset=new_items())
     plain.train()
-    assert_close_models(trained(arguments, criterion=new_criterion(gamma=0)), plain)
+    ours = trained(arguments, train_dataset=wrap(new_items()), criterion=new_criterion(gamma=0))
+    assert_close_models(ours, plain)
 
 
-def test_accumulation_equals_one_large_batch(tmp_path):
-    whole, split = (
-        trained(
-            new_arguments(
-                tmp_path, per_device_train_batch_size=8 // parts, gradient_accumulation_steps=parts
-            ),
-            train_dataset=new_items(20),  # the last step of an epoch is half as large
-        )
-        for parts in (1, 4)
-    )
+def test_accumulation_can_equal_one_large_batch(tmp_path):
+    def run(parts):
+        options = {"per_device_train_batch_size": 8 // parts, "gradient_accumulation_steps": parts}
+        # The last step of an epoch is half as large.
+        trainer = new_trainer(new_arguments(tmp_path, **options), train_dataset=new_items(20))
+        trainer.model_accepts_loss_kwargs = False
+        trainer.train()
+        return trainer
+
+    whole, split = run(1), run(4)
     assert_close_models(split, whole)
     assert_close_tables(split.criterion, whole.criterion)
+
+
+def test_a_model_with_no_loss_needs_a_compute_loss(tmp_path):
+    class Bare(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bert = new_bert()
+
+        def forward(self, input_ids):
+            return self.bert(input_ids).logits
+
+    class WithLoss(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            labels = inputs.pop("labels")
+            return torch.nn.functional.cross_entropy(model(**inputs), labels)
+
+    class Soft(SoftTargetMixin, WithLoss):
+        pass
+
+    arguments, items = new_arguments(tmp_path), Subset(IndexedDataset(new_items()), range(3, 19))
+    trainer = Soft(Bare(), arguments, train_dataset=items, criterion=new_criterion())
+    trainer.train()
+    assert_same_bits(trainer.criterion, trained(arguments, train_dataset=items).criterion)
+
+    soft_labels = [{"input_ids": [1], "label": [1 / CLASSES] * CLASSES}]
+    with pytest.raises(ValueError, match="labels must be class numbers"):
+        Soft(Bare(), arguments, train_dataset=soft_labels, criterion=new_criterion()).train()
 
 
 def test_resume_in_the_middle_of_an_epoch(tmp_path):
@@ -191,7 +234,17 @@ def test_a_collator_that_drops_the_index_is_named(tmp_path):
         return {key: value for key, value in default_data_collator(items).items() if key != "index"}
 
     with pytest.raises(ValueError, match=r"no 'index'.* the data collator must keep it"):
-        trained(new_arguments(tmp_path), data_collator=collate)
+        trained(
+            new_arguments(tmp_path),
+            train_dataset=IndexedDataset(new_items()),
+            data_collator=collate,
+        )
+
+
+@pytest.mark.parametrize("index", [-1, 0.5])
+def test_an_index_that_is_no_row_is_refused(tmp_path, index):
+    with pytest.raises(ValueError, match="must be an integer from 0 up"):
+        trained(new_arguments(tmp_path), train_dataset=[new_items()[0] | {"index": index}])
 
 
 def as_arrow(items):
@@ -238,11 +291,19 @@ def test_an_arrow_data_set_is_numbered_by_position(tmp_path, is_transformed):
     assert trainer.train_dataset.num_rows == SAMPLES
 
 
-def test_class_probabilities_train_as_their_labels_do(tmp_path):
-    one_hot = torch.eye(CLASSES)
-    items = [{"input_ids": i["input_ids"], "labels": one_hot[i["label"]]} for i in new_items()]
-    arguments = new_arguments(tmp_path)
-    assert_close_models(trained(arguments, train_dataset=items), trained(arguments))
+def test_class_probabilities_are_the_target_in_training_and_evaluation(tmp_path):
+    arguments, items = new_arguments(tmp_path, per_device_eval_batch_size=SAMPLES), new_items()
+    smooth = 0.8 * torch.eye(CLASSES) + 0.2 / CLASSES
+    soft_items = [{"input_ids": i["input_ids"], "labels": smooth[i["label"]]} for i in items]
+    trainer = trained(arguments, train_dataset=soft_items)
+    assert_close_models(trainer, trained(arguments, criterion=new_criterion(label_smoothing=0.2)))
+
+    result = trainer.predict(soft_items)
+    expected = torch.nn.functional.cross_entropy(
+        torch.tensor(result.predictions), torch.tensor(result.label_ids)
+    )
+    assert result.label_ids.shape == (SAMPLES, CLASSES)
+    assert result.metrics["test_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_a_criterion_in_evaluation_mode_still_trains(tmp_path):

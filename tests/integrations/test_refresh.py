@@ -46,7 +46,7 @@ def test_the_logits_are_made_in_chunks(tmp_path):
     trainer = new_trainer(new_arguments(tmp_path), softtarget={"draws": 256})
     with (
         mock.patch(
-            "softtarget_ext.integrations.transformers._refresh._LOGITS_PER_CHUNK", 5 * VOCABULARY
+            "softtarget_ext.integrations.transformers._table._LOGITS_PER_CHUNK", 5 * VOCABULARY
         ),
         mock.patch("torch.nn.functional.linear", side_effect=torch.nn.functional.linear) as linear,
     ):

@@ -1,64 +1,55 @@
-"""Gives each label of a training set a row of the table.
+"""Gives each label of a training set a row of the table: by position, by "index", or by token."""
 
-A token's row is its item's offset plus its ordinal among that item's labelled tokens, so it does
-not depend on padding or on the rest of the batch. Only the collator knows the labels for sure, so
-each item is collated once, alone, to count them.
-"""
-
+import contextlib
 import copy
+import random
+import sys
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
+from transformers import Trainer
 
-from ..._data.dataset import IndexedDataset, fetch_separate_items, sample_numbers
+from ..._data.dataset import IndexedDataset, fetch_separate_items, is_map_style, sample_numbers
+from ..._warnings import warn
 from ._tasks import IGNORED, Task
 
 ROWS = "softtarget_rows"  # a batch's rows, shaped as its labels
+PROBABILITIES = "softtarget_probabilities"  # a batch's labels, if they came as probabilities
 NO_ROW = -1
+
 _ITEMS_PER_FETCH = 64
-_CHECKED_ITEMS = 8
 
 Collator = Callable[[list[Any]], Any]
 
 
-class _NumberedItem(NamedTuple):
-    """Not a dict, so Trainer's removal of unused columns passes it by."""
+class Numbering:
+    """The collator of the training loader. It calls the user's, and adds ``ROWS`` to the batch."""
 
-    item: Any
-    number: int
-
-
-class NumberedDataset(IndexedDataset):
-    """The training set as the trainer's loader reads it. The user's is under ``dataset``."""
-
-    def __getitem__(self, key: Any) -> Any:
-        return _NumberedItem(self.dataset[key], int(sample_numbers(key, len(self))))
-
-    def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
-        numbers = sample_numbers(keys, len(self)).tolist()
-        return list(map(_NumberedItem, _fetch(self.dataset, keys), numbers))
-
-
-class ItemNumbering:
-    """One row for each item. It is also the collator of a :class:`NumberedDataset`."""
-
+    num_rows = 0  # the least that the table needs
     fingerprint: str | None = None  # equal for two numberings that give rows the same labels
 
-    def __init__(self, dataset: Any, collator: Collator) -> None:
-        self.collator = collator
-        self.num_rows = len(dataset)
+    def __init__(self, collator: Collator) -> None:
+        self._collator = collator
 
-    def __call__(self, numbered: list[_NumberedItem]) -> dict[str, Any]:
-        batch = self._collate([item for item, _ in numbered])
-        return {**batch, ROWS: self._rows(batch, [number for _, number in numbered])}
+    def __call__(self, items: list[Any]) -> dict[str, Any]:
+        raise NotImplementedError
 
-    def _collate(self, items: list[Any]) -> Mapping[str, Any]:
-        batch = self.collator(items)
+    def loader_dataset(self, dataset: Any) -> Any:
+        """``dataset`` with the items that this collator takes."""
+        return _NumberedDataset(dataset)
+
+    def has_rows_of(self, old: "Numbering", is_same_dataset: bool) -> bool:
+        """Whether a table that was filled under ``old`` is still right."""
+        return self.fingerprint == old.fingerprint if self.fingerprint else is_same_dataset
+
+    def _collate(self, items: list[Any]) -> dict[str, Any]:
+        batch = self._collator(items)
         if not isinstance(batch, Mapping) or batch.get(label_key(batch)) is None:
             found = sorted(batch) if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
             raise ValueError(
@@ -67,48 +58,80 @@ class ItemNumbering:
             )
         if not isinstance(labels := batch[label_key(batch)], Tensor):
             raise TypeError(f"a batch's labels must be one tensor, got a {type(labels).__name__}")
-        return batch
+        return dict(batch)
 
-    def _rows(self, batch: Mapping[str, Any], numbers: list[int]) -> Tensor:
-        labels = batch["labels"]
-        if labels.is_floating_point() or labels.numel() != len(labels):
+
+class IndexNumbering(Numbering):
+    """An item's row is its own ``"index"``, which the user's collator carries into the batch."""
+
+    def __call__(self, items: list[Any]) -> dict[str, Any]:
+        batch = with_class_numbers(self._collate(items))
+        if "index" not in batch:
             raise ValueError(
-                "SoftTarget does not support multi-label classification or regression: it needs "
-                f"one integer label for each item, got {labels.dtype} {list(labels.shape)}. For "
-                "class probabilities, pass criterion= in place of softtarget="
+                f"the batch has no 'index', only {sorted(batch)}: the training set's items must "
+                "have it, and the data collator must keep it. A stream must yield its own sample "
+                "numbers"
             )
-        if len(labels) != len(numbers):
+        index, labels = torch.as_tensor(batch.pop("index")), batch["labels"]
+        if index.numel() != labels.numel():
+            raise _not_single_label(labels)
+        rows = index.reshape(labels.shape)
+        if rows.is_floating_point() or (rows[labels != IGNORED] < 0).any():
+            raise ValueError(f"each 'index' must be an integer from 0 up, got {index.tolist()}")
+        return batch | {ROWS: rows.long()}
+
+    def loader_dataset(self, dataset: Any) -> Any:
+        return dataset
+
+    def has_rows_of(self, old: Numbering, is_same_dataset: bool) -> bool:
+        return isinstance(old, IndexNumbering)
+
+
+class PositionNumbering(Numbering):
+    """An item's row is its position in the training set."""
+
+    def __init__(self, dataset: Any, collator: Collator) -> None:
+        super().__init__(collator)
+        self.num_rows = len(dataset)
+
+    def __call__(self, numbered: list["_NumberedItem"]) -> dict[str, Any]:
+        batch = with_class_numbers(self._collate([item for item, _ in numbered]))
+        labels = batch["labels"]
+        if labels.numel() != len(labels):
+            raise _not_single_label(labels)
+        if len(labels) != len(numbered):
             raise ValueError(
-                f"the data collator made {len(labels)} rows of {len(numbers)} items, so the "
+                f"the data collator made {len(labels)} rows of {len(numbered)} items, so the "
                 "trainer cannot number them: it must keep one row for each item, in order"
             )
-        return torch.tensor(numbers).view(labels.shape)
+        return batch | {ROWS: torch.tensor([n for _, n in numbered]).view(labels.shape)}
 
 
-class TokenNumbering(ItemNumbering):
-    """One row for each labelled token."""
+class TokenNumbering(Numbering):
+    """A token's row is its item's offset plus its ordinal among that item's labelled tokens.
+
+    So it does not depend on padding or on the rest of the batch. Only the collator knows the
+    labels for sure, so each item is collated once, alone, to count them.
+    """
 
     def __init__(self, dataset: Any, collator: Collator, task: Task, show_progress: bool) -> None:
-        self.collator, self._task = collator, task
-        self._refuse_random_labels(dataset)
+        super().__init__(collator)
+        self._task = task
         counts = np.zeros(len(dataset) + 1, np.int64)
         self._checksums = np.zeros(len(dataset), np.uint32)
-        with tqdm(
-            total=len(dataset), desc="Numbering tokens", delay=2, disable=not show_progress
-        ) as progress:
-            for start in range(0, len(dataset), _ITEMS_PER_FETCH):
-                numbers = list(range(start, min(start + _ITEMS_PER_FETCH, len(dataset))))
-                for number, item in zip(numbers, _fetch(dataset, numbers), strict=True):
-                    labels = self._labels_of(item)
-                    counts[number + 1], self._checksums[number] = len(labels), _checksum(labels)
-                progress.update(len(numbers))
+        loader = DataLoader(_NumberedDataset(dataset), _ITEMS_PER_FETCH, collate_fn=list)
+        for items in tqdm(loader, "Numbering tokens", delay=2, disable=not show_progress):
+            for item, number in items:
+                labels = self._labels_of(item)
+                counts[number + 1], self._checksums[number] = len(labels), _checksum(labels)
         self._offsets = counts.cumsum()
         self.num_rows = int(self._offsets[-1])
         self.fingerprint = f"{zlib.crc32(self._checksums.tobytes()):08x}"
         if not self.num_rows:
             raise ValueError(f"the training set has no token to predict: all labels are {IGNORED}")
 
-    def _rows(self, batch: Mapping[str, Any], numbers: list[int]) -> Tensor:
+    def __call__(self, numbered: list["_NumberedItem"]) -> dict[str, Any]:
+        batch, numbers = self._collate([item for item, _ in numbered]), [n for _, n in numbered]
         labels, has_row = batch[label_key(batch)], self._has_row(batch)
         spans = [self._offsets[number : number + 2].tolist() for number in numbers]
         found, at = labels[has_row], 0
@@ -120,7 +143,7 @@ class TokenNumbering(ItemNumbering):
             raise _changed(numbers[-1])
         rows = torch.full_like(labels, NO_ROW, dtype=torch.int64)
         rows[has_row] = torch.cat([torch.arange(*span, device=rows.device) for span in spans])
-        return rows
+        return batch | {ROWS: rows}
 
     def _has_row(self, batch: Mapping[str, Any]) -> Tensor:
         """The labelled tokens, less those that only some paddings would have the model predict."""
@@ -150,10 +173,49 @@ class TokenNumbering(ItemNumbering):
         labels: Tensor = batch[label_key(batch)]
         return labels[self._has_row(batch)] if labels.numel() else labels.flatten()
 
-    def _refuse_random_labels(self, dataset: Any) -> None:
-        for number in range(min(len(dataset), _CHECKED_ITEMS)):
-            if not torch.equal(*(self._labels_of(dataset[number]) for _ in range(2))):
-                raise _changed(number)
+
+def number_samples(trainer: Trainer, dataset: Any, task: Task, reads_index: bool) -> Numbering:
+    """With ``reads_index``, the items' own ``"index"`` is used if they have one."""
+    kept, collator = without_unused_columns(trainer, dataset)
+    if reads_index and not is_map_style(dataset):
+        return IndexNumbering(collator)
+    if not is_map_style(dataset):
+        raise TypeError(
+            f"SoftTarget does not support a stream with no sample numbers, and cannot number this "
+            f"{type(dataset).__name__}: use a map-style data set. For sequence classification, a "
+            "stream may give each item an 'index', with criterion= in place of softtarget="
+        )
+    if getattr(trainer.data_collator, "mlm", False):
+        raise ValueError(
+            "SoftTarget does not support masked language modelling, whose labelled tokens change "
+            "at each epoch: for a causal model, pass mlm=False to the data collator"
+        )
+    item = first_item(trainer, dataset)
+    if reads_index and isinstance(item, Mapping) and "index" in item:
+        _check_distinct(dataset)
+        return IndexNumbering(collator)
+    if not task.labels_tokens:
+        return PositionNumbering(kept, collator)
+    show_progress = not trainer.args.disable_tqdm and trainer.is_world_process_zero()
+    with keeping_random_state(trainer.args.device):
+        return TokenNumbering(kept, collator, task, show_progress)
+
+
+def without_unused_columns(trainer: Trainer, dataset: Any) -> tuple[Any, Collator]:
+    """The data set and collator that ``Trainer`` gives its loader."""
+    if _is_arrow(dataset):
+        return trainer._remove_unused_columns(dataset, "Training"), trainer.data_collator
+    return dataset, trainer._get_collator_with_removed_columns(trainer.data_collator, "Training")
+
+
+def first_item(trainer: Trainer, dataset: Any) -> Any:
+    """None for a stream, which reading could use up."""
+    if not is_map_style(dataset):
+        return None
+    if len(dataset) == 0:
+        raise ValueError("train_dataset is empty")
+    with keeping_random_state(trainer.args.device):
+        return dataset[0]
 
 
 def label_key(batch: Mapping[str, Any]) -> str:
@@ -161,9 +223,76 @@ def label_key(batch: Mapping[str, Any]) -> str:
     return "labels" if batch.get("shift_labels") is None else "shift_labels"
 
 
-def _fetch(dataset: Any, keys: Sequence[Any]) -> Any:
-    reason = "the SoftTarget trainer cannot number a batch that is already collated or filtered"
-    return fetch_separate_items(dataset, keys, reason)
+def with_class_numbers(batch: dict[str, Any]) -> dict[str, Any]:
+    """Sets class probabilities aside, since a model would take them for several labels."""
+    labels = batch["labels"]
+    if not labels.is_floating_point():
+        return batch
+    if labels.dim() < 2 or (labels < 0).any() or ((labels.float().sum(1) - 1).abs() > 0.02).any():
+        raise _not_single_label(labels)
+    return batch | {"labels": labels.argmax(1), PROBABILITIES: labels}
+
+
+def without(batch: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in batch.items() if key not in keys}
+
+
+@contextlib.contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """For a pass of the trainer's own, which must not change the run that follows."""
+    python, numpy = random.getstate(), np.random.get_state()
+    is_cuda = device.type == "cuda"
+    try:
+        with torch.random.fork_rng([device] if is_cuda else [], device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+class _NumberedItem(NamedTuple):
+    """Not a dict, so Trainer's removal of unused columns passes it by."""
+
+    item: Any
+    number: int
+
+
+class _NumberedDataset(IndexedDataset):
+    """The training set as the trainer's loader reads it. The user's is under ``dataset``."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return _NumberedItem(self.dataset[key], int(sample_numbers(key, len(self))))
+
+    def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
+        numbers = sample_numbers(keys, len(self)).tolist()
+        reason = "the SoftTarget trainer cannot number a batch that is already collated or filtered"
+        return list(map(_NumberedItem, fetch_separate_items(self.dataset, keys, reason), numbers))
+
+
+def _check_distinct(dataset: Any) -> None:
+    """Other data sets may be slow to read whole, and are left to the criterion's label check."""
+    if _is_arrow(dataset) and "index" in dataset.column_names:
+        names = [name for name in ("index", "label", "labels") if name in dataset.column_names]
+        dataset = dataset.with_format(None).select_columns(names).to_list()
+    if not isinstance(dataset, list | tuple) or np.ndim(dataset[0]["index"]):
+        return
+    advice = "If that column is not the sample number, rename it, and items are numbered in order"
+    first: dict[int, int] = {}
+    repeat = None
+    for position, item in enumerate(dataset):
+        earlier = first.setdefault(int(item["index"]), position)
+        if earlier != position:
+            repeat = f"items {earlier} and {position} both have the 'index' {int(item['index'])}"
+            labels = [each.get("label", each.get("labels")) for each in (dataset[earlier], item)]
+            if not np.array_equal(*labels):
+                raise ValueError(f"{repeat}, and different labels. {advice}")
+    if repeat:
+        warn(f"{repeat}, so they share one average. {advice}")
+
+
+def _is_arrow(dataset: Any) -> bool:
+    datasets = sys.modules.get("datasets")  # it is optional
+    return datasets is not None and isinstance(dataset, datasets.Dataset)
 
 
 def _is_like(value: Any, labels: Tensor) -> TypeGuard[Tensor]:
@@ -180,4 +309,11 @@ def _changed(number: int) -> ValueError:
         "numbered. SoftTarget does not support labels that are chosen anew each time, as in "
         "masked language modelling or random cropping. The data collator must also keep the "
         f"items in order, and pad labels with {IGNORED}"
+    )
+
+
+def _not_single_label(labels: Tensor) -> ValueError:
+    return ValueError(
+        "SoftTarget does not support multi-label classification or regression: each sample needs "
+        f"one class number, or probabilities that sum to 1, got {labels.dtype} {list(labels.shape)}"
     )

@@ -10,11 +10,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
-from ..._module.loss import SoftTargetLoss
-
 IGNORED = -100  # the label that Transformers gives to padding and prompts
-SINGLE_LABEL = "single_label_classification"
 
+_SINGLE_LABEL = "single_label_classification"
 _UNSUPPORTED_HEADS = {
     "QuestionAnswering": "question answering, whose classes are positions in the input",
     "ForMaskedLM": "masked language modelling, whose labelled tokens change at each epoch",
@@ -89,19 +87,11 @@ def refuse_other_losses(trainer: Trainer, task: Task) -> None:
             f"label_smoothing_factor={smoothing} would have no effect: "
             f"pass label_smoothing={smoothing} to SoftTargetLoss, or in softtarget, instead"
         )
+    if getattr(trainer.args, "loss_type", None) == "dft":
+        raise ValueError("SoftTarget does not support loss_type='dft': use 'nll'")
     problem = getattr(getattr(trainer.model, "config", None), "problem_type", None)
-    if problem not in (None, SINGLE_LABEL) and not task.labels_tokens:
-        raise ValueError(f"the model's problem_type must be {SINGLE_LABEL!r}, got {problem!r}")
-
-
-def check_criterion(criterion: SoftTargetLoss) -> None:
-    if criterion.reduction != "mean":
-        raise ValueError(f"criterion must have reduction='mean', got {criterion.reduction!r}")
-    if criterion.num_classes == 1:
-        raise ValueError(
-            "SoftTarget does not support regression, which is what a model with one output "
-            "(num_labels=1) does: it needs two classes or more"
-        )
+    if problem not in (None, _SINGLE_LABEL) and not task.labels_tokens:
+        raise ValueError(f"the model's problem_type must be {_SINGLE_LABEL!r}, got {problem!r}")
 
 
 def refuse_split_batches(trainer: Trainer) -> None:

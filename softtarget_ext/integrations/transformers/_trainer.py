@@ -1,21 +1,19 @@
 """The methods of ``Trainer`` that SoftTarget overrides."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
 from ..._data.dataset import is_map_style
 from ..._module.loss import SoftTargetLoss
-from . import _checkpoints, _indexed, _options, _tasks, _trl
-from ._head import Head, find_head
-from ._isolation import assigned
-from ._loss import BatchLoss
-from ._numbering import ROWS, NumberedDataset
-from ._refresh import fill_table
-from ._training_set import TrainingSet, first_item, stock_data
+from . import _loss, _numbering, _table, _tasks
+from ._loss import BatchLoss, OutputLayer
+from ._numbering import PROBABILITIES, ROWS, Numbering, without_unused_columns
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -40,8 +38,8 @@ class SoftTargetMixin(_Base):
             ``draws`` is 16 where a dense table would exceed 256 MiB. A language model has
             ``gamma=0.7`` and ``burn_in=0``, and a classifier ``gamma=0.5`` and ``burn_in=1``.
         criterion: In place of that, a loss of your own with ``reduction="mean"``, kept outside
-            the model. In sequence classification, an item's ``"index"`` is then its sample
-            number; a map-style data set without one is numbered by position.
+            the model. In sequence classification, items may name their rows of its table in an
+            ``"index"``, as those of a stream must.
         args, kwargs: As for the trainer.
 
     Attributes:
@@ -49,6 +47,10 @@ class SoftTargetMixin(_Base):
     """
 
     criterion: SoftTargetLoss
+    # What the numbering was made from.
+    __dataset: Any
+    __collator: Any
+    __length: int | None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -64,28 +66,21 @@ class SoftTargetMixin(_Base):
         softtarget: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        _options.check_arguments(criterion, softtarget)
-        self.__has_criterion = self.__reads_index = False
+        _check_arguments(criterion, softtarget)
+        self.__options = dict(softtarget or {}) if criterion is None else None
+        self.__numbering: Numbering | None = None
+        self.__layers: dict[nn.Module, OutputLayer | None] = {}
+        self.__checks_schedule = self.__has_warned = self.__has_run_loss = False
+        self.__reads_index = False
         super().__init__(*args, **kwargs)
         model: Any = self.model
-        self.__task = _tasks.task_of(model, first_item(self, self.train_dataset))
+        self.__task = _tasks.task_of(model, _numbering.first_item(self, self.train_dataset))
         _tasks.refuse_other_losses(self, self.__task)
-        _trl.refuse_other_sft_losses(self.args)
-        options = dict(softtarget or {}) if criterion is None else None
-        self.__training_set = TrainingSet(self.__task, options)
-        self.__heads: dict[nn.Module, Head | None] = {}
-        self.__checks_schedule = self.__has_warned = self.__has_run_loss = False
-
         if criterion is not None:
-            _tasks.check_criterion(criterion)
-            self.criterion, self.__has_criterion = criterion, True
-            has_stock_loss = self.__next_loss is Trainer.compute_loss
-            self.__reads_index = has_stock_loss and not self.__task.labels_tokens
-        if self.__reads_index:
-            # Trainer then divides each loss by the number of accumulated batches, as a mean needs.
-            self.model_accepts_loss_kwargs = False
-            self.train_dataset = _indexed.with_index(self.train_dataset)
-        elif self.train_dataset is not None:
+            self.criterion = criterion
+            # An "index" can name a row only of a table that the user has sized.
+            self.__reads_index = not self.__task.labels_tokens
+        if self.train_dataset is not None:
             self.__number(self.train_dataset)
 
     def refresh(self, teacher: nn.Module | None = None) -> None:
@@ -109,15 +104,12 @@ class SoftTargetMixin(_Base):
             raise TypeError(
                 "refresh() needs a map-style train_dataset; for a stream, call criterion.observe()"
             )
-        if self.__reads_index:
-            dataset, collator = stock_data(self, self.train_dataset)
-        else:
-            dataset = NumberedDataset(self.__number(self.train_dataset))
-            collator = self.__training_set.numbering
+        numbering = self.__number(self.train_dataset)
+        dataset = numbering.loader_dataset(without_unused_columns(self, self.train_dataset)[0])
         model: Any = self.model if teacher is None else teacher
         with self.accelerator.autocast():
-            fill_table(
-                self.criterion, model, dataset, collator, self.__task, self.args, self.__may_fuse
+            _table.fill_table(
+                self.criterion, model, dataset, numbering, self.__task, self.args, self.__may_fuse
             )
 
     def compute_loss(
@@ -129,12 +121,6 @@ class SoftTargetMixin(_Base):
     ) -> Any:
         """As in the trainer, with the criterion in place of cross-entropy."""
         self.__has_run_loss = True
-        if model.training:
-            self.criterion.train()
-        if self.__reads_index:
-            loss, outputs = _indexed.indexed_loss(self.criterion, model, inputs)
-            return (loss, outputs) if return_outputs else loss
-
         stock_loss = super().compute_loss
 
         def forward(inputs: dict[str, Any]) -> Any:
@@ -143,33 +129,42 @@ class SoftTargetMixin(_Base):
             )
 
         if not model.training:
-            return forward(_indexed.without(inputs, ROWS))
+            labels = inputs.get("labels")
+            is_float = isinstance(labels, Tensor) and labels.is_floating_point()
+            if self.__task.labels_tokens or not is_float:
+                return forward(inputs)
+            # The model's own loss cannot take class probabilities.
+            batch = _numbering.with_class_numbers(inputs)
+            batch[ROWS] = torch.zeros_like(batch["labels"])
+            return _loss.run_intercepted(forward, batch, _loss.LossArguments.cross_entropy)
         if ROWS not in inputs:
             raise ValueError(
                 f"the batch has no {ROWS!r}, which the trainer's own loader adds for SoftTarget: "
                 "override _get_train_sampler and not get_train_dataloader, and keep that key"
             )
-        head = None if return_outputs else self.__head_for(inputs)
-        if not _trl.is_sft_loss(self.__next_loss):
-            return BatchLoss(self.criterion, head).run(forward, inputs)
-        loss, outputs = _trl.sft_loss(self, model, inputs, self.criterion, head, num_items_in_batch)
+        if PROBABILITIES in inputs and not self.__has_known_loss:
+            raise ValueError("with a compute_loss of your own, labels must be class numbers")
+        self.criterion.train()
+        layer = None if return_outputs else self.__layer_to_fuse(inputs)
+        if not _is_sft_loss(self.__next_loss):
+            return BatchLoss(self.criterion, layer).run(forward, inputs)
+        loss, outputs = _sft_loss(self, model, inputs, layer, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As in the trainer. Warns if the run is too short for SoftTarget to take effect."""
         self.__checks_schedule = not self.__has_warned
-        self.__heads = {}
+        self.__layers = {}
         return super().train(*args, **kwargs)
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         """As in the trainer."""
         if self.__checks_schedule:  # only now has a resume, or a callback, filled the table
             self.__checks_schedule = False
-            self.__has_warned = _options.warn_if_too_short(self.criterion, self.__epochs)
+            self.__has_warned = _table.warn_if_too_short(self.criterion, self.__epochs)
         self.__has_run_loss = False
-        self.criterion.train()
         loss = super().training_step(model, *args, **kwargs)
-        if not (self.__has_run_loss or self.__reads_index):
+        if not self.__has_run_loss:
             raise RuntimeError(
                 f"{type(self).__name__}.compute_loss never reached SoftTarget: call "
                 "super().compute_loss, or define it in a base class after SoftTargetMixin"
@@ -180,12 +175,12 @@ class SoftTargetMixin(_Base):
         self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         """As in the trainer; the model never sees the sample numbers."""
-        inputs = _indexed.without(inputs, "index" if self.__reads_index else ROWS)
+        inputs = _numbering.without(inputs, ROWS, PROBABILITIES, *["index"] * self.__reads_index)
         return super().prediction_step(model, inputs, *args, **kwargs)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         """As in the trainer; a new model starts with an empty table."""
-        if self.__has_criterion:
+        if hasattr(self, "criterion"):
             self.criterion.reset()
         return super().call_model_init(trial)
 
@@ -194,6 +189,11 @@ class SoftTargetMixin(_Base):
         """The ``compute_loss`` that this class overrides."""
         method: Any = super().compute_loss
         return method.__func__
+
+    @property
+    def __has_known_loss(self) -> bool:
+        """Any other ``compute_loss`` may read the logits and labels for itself."""
+        return self.__next_loss is Trainer.compute_loss or _is_sft_loss(self.__next_loss)
 
     @property
     def __may_fuse(self) -> bool:
@@ -209,22 +209,40 @@ class SoftTargetMixin(_Base):
         items = self.state.max_steps * self.get_total_train_batch_size(self.args)
         return math.ceil(items / self.criterion.num_samples)
 
-    def __head_for(self, batch: Mapping[str, Any]) -> Head | None:
-        # Any other compute_loss may read the logits.
-        is_known = self.__next_loss is Trainer.compute_loss or _trl.is_sft_loss(self.__next_loss)
+    def __layer_to_fuse(self, batch: Mapping[str, Any]) -> OutputLayer | None:
         model: Any = self.model
-        if not (is_known and self.__may_fuse):
+        if not (self.__has_known_loss and self.__may_fuse):
             return None
-        if model not in self.__heads:
-            self.__heads[model] = find_head(model, batch)
-        return self.__heads[model]
+        if model not in self.__layers:
+            self.__layers[model] = _loss.find_output_layer(model, batch)
+        return self.__layers[model]
 
-    def __number(self, dataset: Any) -> Any:
-        """Number ``dataset`` unless that is done, and return it as the loader reads it."""
-        criterion = self.criterion if self.__has_criterion else None
-        kept, self.criterion = self.__training_set.number(self, dataset, criterion)
-        self.__has_criterion = True
-        return kept
+    def __number(self, dataset: Any) -> Numbering:
+        """Number ``dataset`` unless that is done, and make the table fit it.
+
+        Code may replace the data set or the collator after the trainer is built, to mask prompts.
+        """
+        _tasks.refuse_split_batches(self)
+        old, length = self.__numbering, len(dataset) if is_map_style(dataset) else None
+        is_same_data = old is not None and dataset is self.__dataset and length == self.__length
+        if old is not None and is_same_data and self.data_collator is self.__collator:
+            return old
+
+        new = _numbering.number_samples(self, dataset, self.__task, self.__reads_index)
+        if old is None and self.__options is not None:
+            self.criterion = _table.build_criterion(self, self.__task, new.num_rows, self.__options)
+        elif old is not None and not new.has_rows_of(old, is_same_data):
+            if _table.local_visits(self.criterion).any():
+                raise ValueError(
+                    "the training set or its labels have changed, but the SoftTarget table holds "
+                    "averages for the earlier ones: call trainer.criterion.reset() first"
+                )
+            if self.__options is not None:
+                self.criterion.reindex(torch.full((new.num_rows,), -1))
+        _table.check_criterion(self.criterion, new.num_rows)
+        self.__numbering, self.__collator = new, self.data_collator
+        self.__dataset, self.__length = dataset, length
+        return new
 
     def _get_dataloader(  # type: ignore[override]
         self,
@@ -236,15 +254,14 @@ class SoftTargetMixin(_Base):
         **kwargs: Any,
     ) -> Any:
         make_loader: Any = super()._get_dataloader
-        if self.__reads_index or not is_training:
+        if not is_training:
             return make_loader(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
         # Only the loader sees the numbers: train_dataset, the sampler and the collator do not.
-        kept = self.__number(dataset)
+        numbering, (kept, _) = self.__number(dataset), without_unused_columns(self, dataset)
         sample = sampler_fn and (lambda _: sampler_fn(kept))
-        with assigned(self, data_collator=self.__training_set.numbering):
-            return make_loader(
-                NumberedDataset(kept), description, batch_size, sample, True, **kwargs
-            )
+        with _loss.assigned(self, data_collator=numbering):
+            dataset = numbering.loader_dataset(kept)
+            return make_loader(dataset, description, batch_size, sample, True, **kwargs)
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -255,13 +272,14 @@ class SoftTargetMixin(_Base):
     # The table is training state, so it goes wherever the optimiser's state goes.
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
-        fingerprint = self.__training_set.fingerprint
-        _checkpoints.save_table(self.criterion, output_dir, fingerprint, self.args.should_save)
+        fingerprint = self.__numbering.fingerprint if self.__numbering else None
+        _table.save_table(self.criterion, output_dir, fingerprint, self.args.should_save)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
-            _checkpoints.load_table(self.criterion, checkpoint, self.__training_set.fingerprint)
+            fingerprint = self.__numbering.fingerprint if self.__numbering else None
+            _table.load_table(self.criterion, checkpoint, fingerprint)
 
 
 class SoftTargetTrainer(SoftTargetMixin, Trainer):
@@ -271,3 +289,59 @@ class SoftTargetTrainer(SoftTargetMixin, Trainer):
 
     :class:`SoftTargetMixin` describes its two further arguments, ``softtarget`` and ``criterion``.
     """
+
+
+def _check_arguments(criterion: Any, softtarget: Any) -> None:
+    if criterion is not None and softtarget is not None:
+        raise ValueError("pass criterion or softtarget, not both: softtarget builds a criterion")
+    if not isinstance(criterion, SoftTargetLoss | None):
+        raise TypeError(f"criterion must be a SoftTargetLoss, got {type(criterion).__name__}")
+    if not isinstance(softtarget, Mapping | None):
+        raise TypeError(
+            "softtarget must be a dict of SoftTargetLoss's options, "
+            f"got {type(softtarget).__name__}"
+        )
+    if "num_samples" in (softtarget or {}):
+        raise ValueError(
+            "softtarget cannot set num_samples, which the trainer counts: to size the table "
+            "yourself, pass criterion=SoftTargetLoss(num_samples, num_classes) instead"
+        )
+
+
+def _is_sft_loss(compute_loss: Any) -> bool:
+    module = sys.modules.get("trl.trainer.sft_trainer")  # TRL is optional, and slow to import
+    return module is not None and compute_loss is module.SFTTrainer.compute_loss
+
+
+def _sft_loss(
+    trainer: Any,
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    layer: OutputLayer | None,
+    num_items_in_batch: Tensor | int | None,
+) -> tuple[Tensor, Any]:
+    """As ``SFTTrainer.compute_loss``, whose own fused head never calls cross-entropy."""
+    options = {"use_cache": False}
+    if trainer.aux_loss_enabled:
+        options["output_router_logits"] = True
+    summed = BatchLoss(trainer.criterion, layer, reduction="sum")
+    outputs = summed.run(lambda inputs: model(**inputs | options), batch)
+
+    accelerator, steps = trainer.accelerator, 1
+    if num_items_in_batch is None:
+        key = _numbering.label_key(batch)
+        count = (batch[key][:, int(key == "labels") :] != _tasks.IGNORED).sum()
+    else:
+        count, steps = num_items_in_batch, trainer.current_gradient_accumulation_steps
+    loss = summed.value / torch.as_tensor(count).clamp(min=1).to(summed.value.device)
+    if num_items_in_batch is not None and trainer.args.average_tokens_across_devices:
+        loss = loss * accelerator.num_processes
+
+    metrics = trainer._metrics["train"]
+    if trainer.aux_loss_enabled:
+        loss = loss + trainer.router_aux_loss_coef * outputs.aux_loss / steps
+        metrics["aux_loss"].append(accelerator.gather(outputs.aux_loss.detach()).mean().item())
+    mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+    trainer._total_train_tokens += accelerator.gather(mask.sum()).sum().item()
+    metrics["num_tokens"] = [trainer._total_train_tokens]
+    return loss, outputs

@@ -1,0 +1,210 @@
+"""The trainer's table: building it, filling it before training, and keeping it in checkpoints."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+from transformers import Trainer, TrainingArguments
+
+from ..._data.refresh import batch_to_device, in_evaluation_mode
+from ..._module.loss import SoftTargetLoss
+from ..._warnings import warn
+from ._loss import OutputLayer, as_rows, find_output_layer, run_without_loss
+from ._numbering import (
+    NO_ROW,
+    PROBABILITIES,
+    ROWS,
+    Collator,
+    first_item,
+    keeping_random_state,
+    without,
+)
+from ._tasks import IGNORED, Task, class_count
+
+# A fine-tune is short. A language model's first predictions are already worth keeping, but a
+# classifier's new head predicts noise. docs/results.md has the measurements.
+_LANGUAGE_MODEL = {"gamma": 0.7, "burn_in": 0, "update_every": 1}
+_CLASSIFIER = {"burn_in": 1, "update_every": 1}
+_DRAWS = 16
+_LARGEST_DENSE_BYTES = 2**28
+
+_LOGITS_PER_CHUNK = 2**25
+
+_TABLE_FILE = "softtarget.safetensors"
+_SHARDS_FOLDER = "softtarget"
+
+
+def build_criterion(
+    trainer: Trainer, task: Task, num_samples: int, options: Mapping[str, Any]
+) -> SoftTargetLoss:
+    """``options`` are the constructor's."""
+    model: Any = trainer.model
+    classes = options.get("num_classes")
+    if classes is None:
+        classes = class_count(model, task, first_item(trainer, trainer.train_dataset))
+    is_large = classes > _DRAWS and 4 * num_samples * classes > _LARGEST_DENSE_BYTES
+    draws = _DRAWS if is_large or options.get("shard") else None
+    defaults = _LANGUAGE_MODEL if task.generates else _CLASSIFIER
+    settings: dict[str, Any] = {**defaults, "draws": draws, "device": trainer.args.device}
+    return SoftTargetLoss(num_samples, classes, **settings | without(options, "num_classes"))
+
+
+def check_criterion(criterion: SoftTargetLoss, rows: int) -> None:
+    if criterion.reduction != "mean":
+        raise ValueError(f"criterion must have reduction='mean', got {criterion.reduction!r}")
+    if criterion.num_classes == 1:
+        raise ValueError(
+            "SoftTarget does not support regression, which is what a model with one output "
+            "(num_labels=1) does: it needs two classes or more"
+        )
+    if criterion.num_samples < rows:
+        raise ValueError(
+            f"the training set has {rows} labels, each of which needs a row, but the criterion has "
+            f"num_samples={criterion.num_samples}: pass softtarget={{}} and the trainer sizes it"
+        )
+    if criterion.ignore_index != IGNORED:
+        raise ValueError(
+            f"ignore_index must be {IGNORED}, as in Transformers, got {criterion.ignore_index}"
+        )
+
+
+def warn_if_too_short(criterion: SoftTargetLoss, epochs: int) -> bool:
+    """Warn if no sample will meet an average from an earlier visit. Returns whether it did."""
+    burn_in = criterion.burn_in
+    if criterion.gamma == 0 or not criterion.online:
+        return False
+    # A table may come filled, by refresh() or an earlier run.
+    if epochs > burn_in + 1 or (local_visits(criterion) > burn_in + 1 - epochs).any():
+        return False
+    warn(
+        f"SoftTarget cannot take effect in {epochs} epoch(s) with burn_in={burn_in}: averages "
+        f"start in epoch {burn_in + 1}, where they only scale cross-entropy's gradient. Call "
+        f"trainer.refresh() before train(), train for {burn_in + 2} epochs or more"
+        + (", or lower burn_in" if burn_in else "")
+    )
+    return True
+
+
+def local_visits(criterion: SoftTargetLoss) -> Tensor:
+    """The visits of the samples that this rank holds."""
+    visits = criterion.visits
+    return visits.to_local() if isinstance(visits, DTensor) else visits
+
+
+def fill_table(
+    criterion: SoftTargetLoss,
+    model: nn.Module,
+    dataset: Any,
+    collator: Collator,
+    task: Task,
+    args: TrainingArguments,
+    may_fuse: bool,
+) -> None:
+    """Observe the predictions of ``model`` for each item once. Ranks share the work."""
+    rank, ranks = _place_among_ranks(criterion)
+    size = args.per_device_eval_batch_size
+    starts = range(rank * size, len(dataset) + rank * size, ranks * size)
+    shares = [range(len(dataset))[start : start + size] for start in starts]
+    # Each rank makes as many calls, since they may be collectives. A spare one reads item 0.
+    loader = DataLoader(
+        dataset,
+        batch_sampler=[list(share) or [0] for share in shares],
+        collate_fn=collator,
+        num_workers=args.dataloader_num_workers,
+    )
+    is_silent = args.disable_tqdm or args.process_index != 0
+    device = next(model.parameters(), torch.empty(0, device=args.device)).device
+
+    def observe_all() -> None:
+        layer = None
+        for step, batch in enumerate(tqdm(loader, "Filling the table", disable=is_silent)):
+            batch = batch_to_device(batch, device)
+            if step == 0 and may_fuse:
+                layer = find_output_layer(model, batch)
+            rows, index, to_logits = _predictions(model, batch, task, layer)
+            kept = ((index != NO_ROW) & bool(shares[step])).nonzero()[:, 0]
+            for chunk in _chunks(kept, criterion, ranks, args.device):
+                logits = to_logits(rows[chunk]).to(args.device)
+                criterion.observe(logits, index[chunk].to(args.device))
+
+    with keeping_random_state(args.device):
+        in_evaluation_mode(model, observe_all)
+
+
+def save_table(
+    criterion: SoftTargetLoss, checkpoint: str, fingerprint: str | None, is_writer: bool
+) -> None:
+    """Call it on every rank. ``fingerprint`` stands for the numbering of the tokens."""
+    if criterion.shard:
+        state_dict_saver.save(
+            {"criterion": criterion}, checkpoint_id=Path(checkpoint, _SHARDS_FOLDER)
+        )
+    elif is_writer:
+        metadata = None if fingerprint is None else {"tokens": fingerprint}
+        save_file(criterion.state_dict(), Path(checkpoint, _TABLE_FILE), metadata)
+
+
+def load_table(criterion: SoftTargetLoss, checkpoint: str, fingerprint: str | None) -> None:
+    file, shards = Path(checkpoint, _TABLE_FILE), Path(checkpoint, _SHARDS_FOLDER)
+    if shards.is_dir():
+        state_dict_loader.load({"criterion": criterion}, checkpoint_id=shards)
+        return
+    if not file.is_file():
+        raise FileNotFoundError(
+            f"cannot resume without the SoftTarget table {file}; save_only_model and a plain "
+            "Trainer do not write it. To start a new table from these weights, load them "
+            "with from_pretrained and call train() without resume_from_checkpoint"
+        )
+    with safe_open(file, "pt") as saved:
+        if (saved.metadata() or {}).get("tokens") != fingerprint:
+            raise ValueError(
+                f"the SoftTarget table {file} was made for other tokens, or for these in another "
+                "order: resume with the same training set, shuffled and packed as before"
+            )
+    criterion.load_state_dict(load_file(file))
+
+
+def _predictions(
+    model: nn.Module, batch: Mapping[str, Any], task: Task, layer: OutputLayer | None
+) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """A batch's logits or hidden states, their rows of the table, and what makes them logits."""
+    if not task.labels_tokens:  # so a teacher needs no loss of its own
+        outputs = model(**without(batch, "labels", ROWS, PROBABILITIES))
+        if not isinstance(outputs, Tensor):
+            outputs = outputs["logits"] if isinstance(outputs, Mapping) else outputs[0]
+        return as_rows(outputs), batch[ROWS].flatten(), lambda rows: rows
+    with layer.left_out() if layer else contextlib.nullcontext([]) as hidden:
+        _, calls = run_without_loss(model, batch)
+    if layer and hidden:
+        return hidden[0], calls[0].samples, layer.logits
+    return calls[0].logits, calls[0].samples, lambda rows: rows
+
+
+def _place_among_ranks(criterion: SoftTargetLoss) -> tuple[int, int]:
+    if not (criterion.sync and dist.is_available() and dist.is_initialized()):
+        return 0, 1
+    return dist.get_rank(criterion.process_group), dist.get_world_size(criterion.process_group)
+
+
+def _chunks(
+    rows: Tensor, criterion: SoftTargetLoss, ranks: int, device: torch.device
+) -> Iterator[Tensor]:
+    """``rows`` in parts whose logits are small, and in as many parts on every rank."""
+    most = torch.tensor(len(rows), device=device)
+    if ranks > 1:
+        dist.all_reduce(most, dist.ReduceOp.MAX, criterion.process_group)
+    if most:
+        yield from rows.tensor_split(
+            math.ceil(int(most) * criterion.num_classes / _LOGITS_PER_CHUNK)
+        )
