@@ -1,8 +1,5 @@
 """``SoftTargetTrainer(criterion=...)``, and a model that owns a criterion, on a tiny BERT."""
 
-import os
-from unittest import mock
-
 import pytest
 import torch
 from torch.utils.data import IterableDataset, Subset
@@ -17,7 +14,7 @@ from tests.support.problem import (
     draw,
     new_criterion,
 )
-from tests.support.world import assert_same_on_all_ranks, launcher_environment, on_every_rank
+from tests.support.world import assert_same_on_all_ranks, on_every_rank
 
 needs("transformers")
 
@@ -32,7 +29,7 @@ from transformers import (  # noqa: E402
 
 from softtarget_ext.integrations.transformers import SoftTargetMixin, SoftTargetTrainer  # noqa: E402
 
-from .tiny import assert_same_run  # noqa: E402
+from .tiny import assert_same_run, launched  # noqa: E402
 
 
 def new_bert(model_type=BertForSequenceClassification, **options):
@@ -328,7 +325,7 @@ def test_settings_that_mean_another_loss_are_refused(tmp_path):
 @pytest.mark.parametrize("world", [2], indirect=True)
 @on_every_rank
 def test_ddp_and_its_resume(rank, size, tmp_path):
-    with mock.patch.dict(os.environ, launcher_environment(rank, size)):
+    with launched(rank, size):
         arguments = new_arguments(tmp_path, ddp_backend="gloo", save_strategy="steps", save_steps=7)
         uninterrupted = trained(arguments)
         resumed = trained(arguments, checkpoint=str(tmp_path / "checkpoint-7"))

@@ -18,6 +18,7 @@ from .tiny import (
     new_model,
     new_trainer,
     predictions,
+    sweeps,
     trained,
 )
 
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning
 
 
 @pytest.mark.parametrize("draws", [None, 256])
-@pytest.mark.parametrize("name", ["gemma2", "bart", "bert-tags", "bert-classes"])
+@pytest.mark.parametrize("name", ["gemma2", "bert-classes", *sweeps("bart", "bert-tags")])
 @pytest.mark.parametrize("has_teacher", [False, True])
 def test_each_row_gets_its_prediction(tmp_path, name, draws, has_teacher):
     trainer = new_trainer(new_arguments(tmp_path), name, softtarget={"draws": draws})

@@ -1,24 +1,23 @@
 """The mixin on TRL's ``SFTTrainer``."""
 
-import os
 from functools import partial
-from unittest import mock
 
 import pytest
 
 from tests.support.libraries import needs
-from tests.support.world import launcher_environment, on_every_rank
+from tests.support.world import on_every_rank
 
 from .tiny import (
     assert_holds,
     assert_same_run,
     assert_trains_as_stock,
     draw_tokens,
+    launched,
     new_arguments,
     new_model,
     new_tokenizer,
-    offline,
     predictions,
+    sweeps,
     trained,
 )
 
@@ -70,7 +69,9 @@ def documents(dataset):
             start += length
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", ["padded", "packed", *sweeps("truncated", "padding-free", "wrapped")]
+)
 def test_each_layout_trains_as_stock_and_keeps_its_rows(tmp_path, layout):
     config, data = new_config(tmp_path, **LAYOUTS[layout]), new_texts(layout != "wrapped")
     stock, ours = assert_trains_as_stock(config, new_model, data, {"draws": 8}, KINDS, True)
@@ -82,7 +83,7 @@ def test_each_layout_trains_as_stock_and_keeps_its_rows(tmp_path, layout):
 
 
 @pytest.mark.parametrize("draws", [None, 8])
-@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
+@pytest.mark.parametrize("name", ["mixtral", *sweeps("gemma2")])
 def test_a_cap_and_a_routers_loss(tmp_path, name, draws):
     make = partial(new_model, name)
     config, options = new_config(tmp_path), {"draws": draws}
@@ -117,7 +118,7 @@ def test_refresh_and_resume_with_packing_and_trls_defaults(tmp_path):
 @pytest.mark.parametrize("world", [2], indirect=True)
 @on_every_rank
 def test_two_ranks_scale_the_loss_as_trl_does(rank, size, tmp_path):
-    with mock.patch.dict(os.environ, launcher_environment(rank, size)), offline():
+    with launched(rank, size):
         config, make = new_config(tmp_path, ddp_backend="gloo"), partial(new_model, "mixtral")
         assert_trains_as_stock(config, make, new_texts(), kinds=KINDS)
 

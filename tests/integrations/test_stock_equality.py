@@ -20,23 +20,13 @@ from .tiny import (
     new_model,
     new_tokenizer,
     new_trainer,
+    sweeps,
     trained,
     training_loss,
 )
 
-LANGUAGE_MODELS = [
-    "llama",
-    "gpt2",
-    "phi",
-    "gemma2",
-    "cohere",
-    "granite",
-    "mixtral",
-    "bart-decoder",
-    "t5",
-    "bart",
-]
-CLASSIFIERS = ["bert-tags", "llama-tags", "bert-classes", "llama-classes", "bert-choices"]
+COMMONEST = ["llama", "phi", "gemma2", "granite", "mixtral", "bart", "bert-tags", "bert-choices"]
+OTHERS = ["gpt2", "cohere", "bart-decoder", "t5", "llama-tags", "bert-classes", "llama-classes"]
 SAMPLED = {"draws": 8}
 
 
@@ -45,15 +35,15 @@ def arguments(tmp_path):
     return new_arguments(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
 
 
-@pytest.mark.parametrize("name", LANGUAGE_MODELS + CLASSIFIERS)
+@pytest.mark.parametrize("name", [*COMMONEST, *sweeps(*OTHERS)])
 @pytest.mark.parametrize("draws", [None, 8])
 def test_each_architecture(arguments, name, draws):
-    is_fused = bool(draws) and name in LANGUAGE_MODELS
+    is_fused = bool(draws) and not name.endswith(("tags", "classes", "choices"))
     make = partial(new_model, name)
     assert_trains_as_stock(arguments, make, new_data(name), {"draws": draws}, is_fused=is_fused)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "bart-decoder"])
+@pytest.mark.parametrize("name", ["gemma2", *sweeps("llama", "bart-decoder")])
 @pytest.mark.parametrize("draws", [None, 8])
 def test_left_padding_trains_on_first_tokens_too(arguments, name, draws):
     data, make = new_data(name, "left"), partial(new_model, name)

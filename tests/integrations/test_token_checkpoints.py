@@ -1,19 +1,18 @@
 """A resumed run repeats the whole one bit for bit, on one rank and on two."""
 
-import os
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 
-from tests.support.world import launcher_environment, on_every_rank
+from tests.support.world import on_every_rank
 
 from .tiny import (
     assert_holds,
     assert_same_run,
     assert_trains_as_stock,
     hf,
+    launched,
     new_arguments,
     new_data,
     new_model,
@@ -63,7 +62,7 @@ def test_the_saved_model_is_plain(tmp_path):
 @two_ranks
 @on_every_rank
 def test_two_ranks_train_as_stock(rank, size, tmp_path):
-    with mock.patch.dict(os.environ, launcher_environment(rank, size)):
+    with launched(rank, size):
         arguments = new_arguments(
             tmp_path,
             ddp_backend="gloo",
@@ -78,7 +77,7 @@ def test_two_ranks_train_as_stock(rank, size, tmp_path):
 @two_ranks
 @on_every_rank
 def test_two_ranks_refresh_each_row_once(rank, size, tmp_path):
-    with mock.patch.dict(os.environ, launcher_environment(rank, size)):
+    with launched(rank, size):
         arguments = new_arguments(tmp_path, ddp_backend="gloo")  # three batches for two ranks
         for options in ({}, {"draws": 256}, {"sync": False}, {"draws": 256, "shard": True}):
             trainer = new_trainer(arguments, softtarget=options)
@@ -90,7 +89,7 @@ def test_two_ranks_refresh_each_row_once(rank, size, tmp_path):
 @two_ranks
 @on_every_rank
 def test_two_ranks_resume(rank, size, tmp_path):
-    with mock.patch.dict(os.environ, launcher_environment(rank, size)):
+    with launched(rank, size):
         for run, options in enumerate([{}, {"draws": 8}, {"draws": 8, "shard": True}]):
             arguments = new_arguments(
                 tmp_path / str(run),

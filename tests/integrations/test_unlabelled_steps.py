@@ -1,14 +1,12 @@
 """A step with no label changes the weights, and the logs, just as it does in the stock trainer."""
 
-import os
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 
 from tests.support.libraries import needs
-from tests.support.world import launcher_environment, on_every_rank
+from tests.support.world import on_every_rank
 
 from .tiny import (
     SoftTargetMixin,
@@ -16,11 +14,11 @@ from .tiny import (
     assert_trains_as_stock,
     draw_tokens,
     hf,
+    launched,
     new_arguments,
     new_data,
     new_model,
     new_tokenizer,
-    offline,
     trained,
 )
 
@@ -106,7 +104,7 @@ def test_sft_trainer(tmp_path, draws):
 @pytest.mark.parametrize("world", [2], indirect=True)
 @on_every_rank
 def test_two_ranks(rank, size, tmp_path):
-    with mock.patch.dict(os.environ, launcher_environment(rank, size)):
+    with launched(rank, size):
         for name, draws, averages in [("llama", None, True), ("llama", 8, False), ("t5", 8, True)]:
             options = {"ddp_backend": "gloo", "average_tokens_across_devices": averages}
             arguments = new_arguments(tmp_path, **STEPS | options)
@@ -122,6 +120,6 @@ def test_sft_trainer_on_two_ranks(world, tmp_path):
 
 @on_every_rank
 def sft_on_each_rank(rank, size, tmp_path):
-    with mock.patch.dict(os.environ, launcher_environment(rank, size)), offline():
+    with launched(rank, size):
         for draws in (None, 8):
             assert_sft_as_stock(tmp_path, draws, ddp_backend="gloo")

@@ -1,13 +1,17 @@
 """Tiny random models and data, and the two checks that most token tests make."""
 
 import contextlib
+import gc
+import os
 from unittest import mock
 
+import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
 from softtarget_ext import SoftTargetLoss
 from tests.support.libraries import needs
+from tests.support.world import launcher_environment
 
 needs("transformers")
 
@@ -153,6 +157,22 @@ def offline():
     """TRL reports each trainer that is built to the Hub."""
     options = {"HF_HUB_OFFLINE": True, "HF_HUB_DISABLE_TELEMETRY": True}
     return mock.patch.multiple("huggingface_hub.constants", **options)
+
+
+@contextlib.contextmanager
+def launched(rank, size):
+    """As under torchrun, with what this folder's fixtures do for a single process."""
+    gc.freeze()
+    try:
+        with mock.patch.dict(os.environ, launcher_environment(rank, size)), offline():
+            yield
+    finally:
+        gc.unfreeze()
+
+
+def sweeps(*cases):
+    """Further parameters of a test, which only ``make sweep`` runs."""
+    return [pytest.param(case, marks=pytest.mark.sweep) for case in cases]
 
 
 @contextlib.contextmanager

@@ -1,23 +1,21 @@
 """Each kind of checkpoint that a released trainer wrote must resume, with its whole table."""
 
 import json
-import os
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
 from tests.support.libraries import needs
-from tests.support.world import launcher_environment, on_every_rank
+from tests.support.world import on_every_rank
 
 needs("transformers")
 
 from transformers import TrainerCallback  # noqa: E402
 
 from softtarget_ext.integrations.transformers import SoftTargetTrainer  # noqa: E402
-from tests.integrations.tiny import whole  # noqa: E402
+from tests.integrations.tiny import launched, whole  # noqa: E402
 
 from .trainer_runs import RUNS, TEXTS, new_trainer  # noqa: E402
 
@@ -67,7 +65,7 @@ def test_the_fingerprint_of_the_tokens_still_holds(tmp_path):
 @pytest.mark.parametrize("world", [2], indirect=True)
 @on_every_rank
 def test_it_resumes_on_two_ranks(rank, size, tmp_path):
-    with mock.patch.dict(os.environ, launcher_environment(rank, size)):
+    with launched(rank, size):
         for name in ("c974a85_index", "36056dc_tokens_sampled", "36056dc_tokens_sharded"):
             folder = tmp_path / name / str(rank)
             assert_resumes(new_trainer(SoftTargetTrainer, name, folder, size), name, folder)
