@@ -8,11 +8,9 @@ from pathlib import Path
 
 import torch
 
-from ..paper import results
-from .search import losses_by_rate, next_run
-from .setting import Setting
-from .studies import DEFAULT_FOLDER, STUDIES, TASKS
-from .task import Task
+from .. import results
+from .studies import DEFAULT_FOLDER, STUDIES, Setting, losses_by_rate, next_run
+from .tasks import TASKS, Task
 from .training import run
 
 

@@ -8,11 +8,9 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from . import data, results
-from .experiments import EXPERIMENTS
-from .setting import Setting
-from .streams import interleave
-from .training import Execution, Run
+from .. import results
+from .experiments import DEFAULT_FOLDER, EXPERIMENTS, Setting
+from .training import Execution, Run, interleave, load_data
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -29,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     pending = [setting for setting in wanted if setting not in saved]
     print(f"{len(pending)} of {len(wanted)} runs to do; results go to {options.results}")
     loaded = {
-        name: data.load(name, options.data, execution.device)
+        name: load_data(name, options.data, execution.device)
         for name in {setting.dataset for setting in pending}
     }
     for start in range(0, len(pending), options.together):
@@ -89,7 +87,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="a folder with the image folders train/ and test/, or else torchvision's root, "
         "where a missing data set is downloaded (default: %(default)s)",
     )
-    add("--results", type=Path, default=results.DEFAULT_FOLDER, help="default: %(default)s")
+    add("--results", type=Path, default=DEFAULT_FOLDER, help="default: %(default)s")
     add("--algorithm-1", action="store_true", help="update the averages in a pass of their own")
     add("--max-epochs", type=_positive, help="cut longer runs to this length")
     add("--batch-size", type=_positive, default=Setting.batch_size, help="default: %(default)s")

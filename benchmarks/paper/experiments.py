@@ -1,8 +1,39 @@
-"""The experiments, each a table of named settings."""
+"""The experiments, each a table of named settings, and the paper's figures for them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
 
-from .setting import Setting
+DEFAULT_FOLDER = Path("out/paper")
+
+Method = Literal["plain", "single-pass", "algorithm-1", "selc", "self-adaptive", "ps-kd"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A network, its data and its loss. The defaults are the paper's 3×256 perceptron."""
+
+    dataset: str = "mnist"
+    depth: int = 3  # hidden layers of the perceptron; the other networks have a fixed depth
+    width: int = 256
+    dropout: float = 0.0
+    batch_norm: bool = False
+    method: Method = "plain"
+    gamma: float = 0.5  # the relatives bring their own
+    burn_in: int = 2
+    label_smoothing: float = 0.0
+    loss_scale: float = 1.0
+    weight_decay: float = 0.0
+    flipped: float = 0.0  # the share of training labels that is replaced by another class
+    held_out: float = 0.0  # the share of the training set that is kept for validation
+    epochs: int = 100
+    batch_size: int = 128
+    seed: int = 0
+
+    def as_algorithm_1(self) -> "Setting":
+        """The same, with the single-pass update replaced by the paper's."""
+        return replace(self, method="algorithm-1") if self.method == "single-pass" else self
+
 
 Experiment = dict[str, Setting]
 
@@ -110,3 +141,26 @@ EXPERIMENTS: dict[str, Experiment] = {
     "heavy-dropout": _all(HEAVY_DROPOUT, depth=7, dropout=0.5),
     "noise": _all(NOISE, flipped=0.4, epochs=40),
 }
+
+
+# Minimum test loss, last test loss and best accuracy, in the order of the experiment's settings.
+PUBLISHED: dict[str, list[tuple[float, float, float]]] = {
+    "table1-3x256": [
+        (0.074, 0.197, 0.981), (0.064, 0.105, 0.985), (0.068, 0.092, 0.990),
+        (0.109, 0.145, 0.975), (0.079, 0.121, 0.985), (0.118, 0.155, 0.980),
+    ],
+    "table1-7x256": [
+        (0.092, 0.246, 0.981), (0.065, 0.079, 0.985), (0.083, 0.100, 0.983),
+        (0.207, 0.222, 0.978), (0.108, 0.215, 0.977), (0.216, 0.232, 0.968),
+    ],
+    "table2": [
+        (0.595, 1.120, 0.831), (0.511, 0.592, 0.838), (0.731, 1.876, 0.821), (0.502, 0.540, 0.840),
+        (0.518, 0.706, 0.848), (0.450, 0.501, 0.854), (0.517, 0.855, 0.866), (0.408, 0.410, 0.872),
+        (0.463, 0.543, 0.851), (0.434, 0.478, 0.865), (0.452, 0.596, 0.865), (0.403, 0.432, 0.871),
+        (0.480, 0.550, 0.835), (0.474, 0.488, 0.845), (0.487, 0.560, 0.855), (0.489, 0.526, 0.870),
+        (0.620, 0.714, 0.737), (0.672, 0.695, 0.774), (0.677, 0.741, 0.772), (0.721, 0.777, 0.756),
+    ],
+    "table3": [
+        (0.254, 0.347, 0.929), (0.244, 0.244, 0.931), (0.298, 0.404, 0.921), (0.237, 0.249, 0.932),
+    ],
+}  # fmt: skip

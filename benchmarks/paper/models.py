@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .setting import Setting
+from .experiments import Setting
 
 NUM_CLASSES = 10
 

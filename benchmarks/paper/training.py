@@ -1,23 +1,155 @@
-"""One training run."""
+"""One training run: its data, its steps and the figures that it records.
 
-from collections.abc import Callable, Iterator
+Data sets are tensors that stay on the device, so that a step waits for no loader.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision import datasets
+from torchvision.transforms import Compose, Grayscale
 
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext.diagnostics import colabel_covariance, find_label_issues
 
-from .data import Data, Split, flip, to_inputs
-from .metrics import METRICS, auroc, measure
+from ..results import Result
+from .experiments import Setting
 from .models import NUM_CLASSES, build_model
-from .results import Result
-from .setting import Setting
-from .streams import GraphedStep
 
+CIFAR10_CLASSES = (
+    "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"
+)  # fmt: skip
+METRICS = ("loss", "accuracy", "calibration_error")
+_BINS = 15
+_EAGER_STEPS = 3  # cuDNN picks its kernels and the optimiser makes its state before the capture
 _PREDICTION_BATCH = 1000
 _PS_KD_FINAL_GAMMA = 0.8
+
+
+class Split(NamedTuple):
+    images: Tensor  # uint8 [samples, height, width, channels]
+    labels: Tensor
+
+    def select(self, index: slice) -> "Split":
+        return Split(self.images[index], self.labels[index])
+
+
+class Data(NamedTuple):
+    train: Split
+    test: Split
+
+
+def load_data(name: str, root: Path, device: torch.device) -> Data:
+    """The image folders ``train`` and ``test`` in ``root``, or else torchvision's data set."""
+    train, test = (_stack(_dataset(name, root, split)) for split in ("train", "test"))
+    # An image folder is sorted by class, and the validation split is cut from the end.
+    order = torch.randperm(len(train.labels), generator=torch.Generator().manual_seed(0))
+    return Data(
+        Split(train.images[order].to(device), train.labels[order].to(device)),
+        Split(test.images.to(device), test.labels.to(device)),
+    )
+
+
+def to_inputs(images: Tensor) -> Tensor:
+    """A network's input in [0, 1], laid out channels-last."""
+    return images.permute(0, 3, 1, 2) / 255
+
+
+def flip_labels(
+    labels: Tensor, share: float, generator: torch.Generator, classes: int = NUM_CLASSES
+) -> Tensor:
+    """``labels`` with the given share moved to another class, drawn uniformly."""
+    count = round(share * len(labels))
+    shift = torch.zeros(len(labels), dtype=torch.int64)
+    chosen = torch.randperm(len(labels), generator=generator)[:count]
+    shift[chosen] = torch.randint(1, classes, (count,), generator=generator)
+    return (labels + shift.to(labels.device)) % classes
+
+
+def _dataset(name: str, root: Path, split: str) -> Dataset[Any]:
+    transform = Compose([Grayscale(), np.atleast_3d]) if name == "mnist" else np.atleast_3d
+    if (root / "train").is_dir():
+        return datasets.ImageFolder(root / split, transform)
+    if name == "svhn":
+        return datasets.SVHN(root, split, transform, download=True)
+    source = datasets.MNIST if name == "mnist" else datasets.CIFAR10
+    return source(root, split == "train", transform, download=True)
+
+
+def _stack(dataset: Dataset[Any]) -> Split:
+    # Lists of arrays pass through pipes; tensors would fill a container's small shared memory.
+    loader = DataLoader(dataset, 1000, num_workers=torch.get_num_threads() - 1, collate_fn=list)
+    images, labels = zip(*(sample for batch in loader for sample in batch), strict=True)
+    return Split(torch.from_numpy(np.stack(images)), torch.tensor(labels))
+
+
+def measure(logits: Tensor, labels: Tensor) -> Tensor:
+    """The ``METRICS`` of these predictions, without waiting for the device."""
+    confidence, predicted = logits.softmax(1).max(1)
+    correct = (predicted == labels).float()
+    loss = F.cross_entropy(logits, labels)
+    return torch.stack([loss, correct.mean(), calibration_error(confidence, correct)])
+
+
+def calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
+    """The gap between confidence and accuracy, averaged over equal bins."""
+    bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
+    gaps = confidence.new_zeros(_BINS).index_add_(0, bins, confidence - correct)
+    return gaps.abs().sum() / len(correct)
+
+
+def auroc(scores: Tensor, is_wrong: Tensor) -> float:
+    """How often a wrong label scores lower than a right one; a tie counts half."""
+    wrong, right = scores[is_wrong].sort().values, scores[~is_wrong]
+    below = torch.searchsorted(wrong, right) + torch.searchsorted(wrong, right, side="right")
+    return below.sum().item() / (2 * len(wrong) * len(right))
+
+
+class GraphedStep:
+    """``step(index)``, replayed as a CUDA graph on the current stream after its first calls.
+
+    With :func:`interleave`, it keeps a GPU busy with networks that are too small to fill it.
+    """
+
+    def __init__(self, step: Callable[[Tensor], None]) -> None:
+        self._step = step
+        self._graph = torch.cuda.CUDAGraph()
+        self._calls = 0
+
+    def __call__(self, index: Tensor) -> None:
+        self._calls += 1
+        if self._calls <= _EAGER_STEPS:
+            self._step(index)
+            return
+        if self._calls == _EAGER_STEPS + 1:
+            self._index = index.clone()
+            # cuBLAS has one workspace for each stream, and graphs that overlap must not share it.
+            with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
+                self._step(self._index)
+        self._index.copy_(index)
+        self._graph.replay()
+
+
+def interleave(runs: Sequence[Iterator[None]], device: torch.device) -> Iterator[None]:
+    """Advance the runs in turn, each on a stream of its own, and yield after every step."""
+    accelerator = torch.get_device_module(device)
+    accelerator.synchronize()  # the data was made on the default stream
+    active = {run: accelerator.Stream() for run in runs}
+    while active:
+        for run, stream in list(active.items()):
+            with accelerator.stream(stream):
+                try:
+                    next(run)
+                except StopIteration:
+                    del active[run]
+                    continue
+            yield
 
 
 class Execution(NamedTuple):
@@ -39,7 +171,8 @@ class Run:
         self._generator = torch.Generator().manual_seed(setting.seed)
         size = round(len(data.train.labels) * (1 - setting.held_out))
         images, self._true_labels = data.train.select(slice(size))
-        self._train = Split(images, flip(self._true_labels, setting.flipped, self._generator))
+        labels = flip_labels(self._true_labels, setting.flipped, self._generator)
+        self._train = Split(images, labels)
         self._scored = {"test": data.test}
         if setting.held_out:
             self._scored["validation"] = data.train.select(slice(size, None))

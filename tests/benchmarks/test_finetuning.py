@@ -18,12 +18,10 @@ from tests.integrations.tiny import (  # which skips, where Transformers is abse
 from tests.support.docs import ROOT
 
 # isort: split
-from benchmarks.finetuning import banking77, report, scoring, search, training, wikitext
+from benchmarks import results
+from benchmarks.finetuning import report, studies, tasks, training
 from benchmarks.finetuning.__main__ import main
-from benchmarks.finetuning.setting import Setting
-from benchmarks.finetuning.studies import STUDIES
-from benchmarks.finetuning.tables import tables
-from benchmarks.paper import results
+from benchmarks.finetuning.studies import STUDIES, Setting
 
 TEXT = Setting("wikitext", samples=4, epochs=3, batch_size=4, learning_rate=0.01, dropout=0.0)
 QUESTIONS = Setting("banking77", samples=40, epochs=3, batch_size=16, learning_rate=0.01)
@@ -54,18 +52,18 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def text_task(root):
-    return wikitext.WikiText(root, root / "gpt2")
+    return tasks.WikiText(root, root / "gpt2")
 
 
 @pytest.fixture(scope="module")
 def question_task(root):
-    return banking77.Banking77(root, root / "bert")
+    return tasks.Banking77(root, root / "bert")
 
 
 def sequences_of(examples, root):
     """The whole sequences of ``valid.txt`` that have these labels, and their places in it."""
     tokens = new_tokenizer()((root / "wikitext-2/valid.txt").read_text())["input_ids"]
-    sequences = torch.tensor(tokens).unfold(0, wikitext.LENGTH + 1, wikitext.LENGTH + 1)
+    sequences = torch.tensor(tokens).unfold(0, tasks.SEQUENCE_LENGTH + 1, tasks.SEQUENCE_LENGTH + 1)
     places = [sequences[:, 1:].tolist().index(labels) for labels in examples.labels.tolist()]
     return sequences[places], places
 
@@ -112,7 +110,7 @@ def test_seeds_train_on_different_text_and_never_on_the_validation_text(text_tas
 
 
 def test_the_classifiers_top_gives_berts_first_position(question_task, root):
-    texts = [question["text"] for question in banking77.read_questions(root, "test")]
+    texts = [question["text"] for question in tasks.read_questions(root, "test")]
     inputs = new_tokenizer()(texts, padding=True, return_tensors="pt")
     expected = hf.BertModel.from_pretrained(root / "bert")(**inputs).last_hidden_state[:, 0]
     actual = question_task.top().eval()(question_task.splits(QUESTIONS)["test"])
@@ -129,10 +127,10 @@ def test_only_training_labels_are_flipped(question_task):
 def test_the_fitted_temperature_has_the_least_loss(sharpness):
     logits = 2 * torch.randn(500, 7)
     labels = logits.softmax(1).multinomial(1)[:, 0]
-    predictions = scoring.Predictions((sharpness * logits).split(64), labels.split(64))
-    temperature = scoring.fit_temperature(predictions)
+    predictions = training.Predictions((sharpness * logits).split(64), labels.split(64))
+    temperature = training.fit_temperature(predictions)
     least = min(F.cross_entropy(scale * logits, labels) for scale in torch.linspace(0.5, 2, 301))
-    scaled_loss = scoring.score(predictions, temperature)["scaled_loss"]
+    scaled_loss = training.score(predictions, temperature)["scaled_loss"]
     assert scaled_loss == pytest.approx(least.item(), abs=1e-4)
 
 
@@ -155,9 +153,9 @@ def test_the_best_figures_are_those_of_the_epoch_with_the_least_validation_loss(
 @pytest.mark.parametrize(("best", "tried"), [(1, [1, 2, 0.5]), (0.25, [1, 2, 0.5, 0.25, 0.125])])
 def test_the_search_brackets_the_best_rate_and_then_repeats_it(best, tried):
     start = replace(TEXT, learning_rate=1)
-    study = search.Study({"Method": start}, {"Variant": replace(start, draws=4)}, "Method")
+    study = studies.Study({"Method": start}, {"Variant": replace(start, draws=4)}, "Method")
     saved = {}
-    while setting := search.next_run([study], saved):
+    while setting := studies.next_run([study], saved):
         saved[setting] = {"validation_loss": [9, abs(math.log(setting.learning_rate / best))]}
     runs = [(setting.learning_rate, setting.seed, setting.draws) for setting in saved]
     repeats = [(best, seed, draws) for seed in range(3) for draws in (None, 4)]
@@ -168,7 +166,7 @@ def test_the_search_brackets_the_best_rate_and_then_repeats_it(best, tried):
 def test_the_commands_train_resume_and_report(start, model, root, tmp_path, monkeypatch, capsys):
     start = replace(start, epochs=2, gamma=0.5)
     variants = {"Sampled": replace(start, draws=4)}
-    study = search.Study({"Dense": start}, variants, "Dense", replace(start, epochs=0))
+    study = studies.Study({"Dense": start}, variants, "Dense", replace(start, epochs=0))
     monkeypatch.setitem(STUDIES, "tiny", study)
     options = ["--data", str(root), "--model", str(root / model), "--results", str(tmp_path)]
     main(["tiny", *options])
@@ -191,6 +189,6 @@ def test_the_report_refuses_an_empty_folder(tmp_path, capsys):
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_manual_has_the_tables_of_the_committed_results(name):
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    made = tables(STUDIES[name], results.read(COMMITTED, Setting))
+    made = report.tables(STUDIES[name], results.read(COMMITTED, Setting))
     assert made["best"] in page
     assert made["last"] in page

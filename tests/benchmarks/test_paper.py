@@ -13,13 +13,12 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
-from benchmarks.paper import data, report, results, streams, tables, training
+from benchmarks import results
+from benchmarks.paper import report, training
 from benchmarks.paper.__main__ import main
-from benchmarks.paper.experiments import EXPERIMENTS
-from benchmarks.paper.metrics import auroc, measure
+from benchmarks.paper.experiments import EXPERIMENTS, Setting
 from benchmarks.paper.models import build_model
-from benchmarks.paper.setting import Setting
-from benchmarks.paper.training import Execution, Run
+from benchmarks.paper.training import Data, Execution, Run, Split, auroc, measure
 from examples import suspect_labels
 from tests.manual.test_demo import write_mnist_files
 from tests.support.docs import ROOT
@@ -33,7 +32,7 @@ def stripes(count):
     labels = torch.arange(count) % 10
     images = torch.randint(30, (count, 28, 28, 1), dtype=torch.uint8)
     images[torch.arange(count), 2 * labels] = 255
-    return data.Split(images, labels)
+    return Split(images, labels)
 
 
 def write_image_folders(root, size):
@@ -45,10 +44,10 @@ def write_image_folders(root, size):
 
 
 def train(*settings, device=CPU):
-    train_split = data.Split(*(column.to(device) for column in stripes(120)))
-    dataset = data.Data(train_split, train_split.select(slice(50)))
+    train_split = Split(*(column.to(device) for column in stripes(120)))
+    dataset = Data(train_split, train_split.select(slice(50)))
     runs = [Run(setting, dataset, Execution(device)) for setting in settings]
-    steps = list(streams.interleave([run.steps() for run in runs], device))
+    steps = list(training.interleave([run.steps() for run in runs], device))
     assert len(steps) == sum(map(len, runs))
     return runs
 
@@ -111,7 +110,7 @@ def test_auroc_with_ties_is_scikit_learns():
 
 def test_flipping_changes_exactly_its_share():
     labels = torch.zeros(1000, dtype=torch.int64)
-    flipped = data.flip(labels, 0.4, torch.Generator().manual_seed(0))
+    flipped = training.flip_labels(labels, 0.4, torch.Generator().manual_seed(0))
     assert (flipped != labels).sum() == 400
     assert flipped.unique().tolist() == list(range(10))
 
@@ -119,9 +118,9 @@ def test_flipping_changes_exactly_its_share():
 @pytest.mark.parametrize(("name", "size", "channels"), [("mnist", 28, 1), ("cifar10", 32, 3)])
 def test_image_folders_keep_each_image_with_its_label(name, size, channels, tmp_path):
     write_image_folders(tmp_path, size)
-    for images, labels in data.load(name, tmp_path, CPU):
-        assert data.to_inputs(images).shape == (10, channels, size, size)
-        torch.testing.assert_close(data.to_inputs(images).mean((1, 2, 3)), 20 * labels / 255)
+    for images, labels in training.load_data(name, tmp_path, CPU):
+        assert training.to_inputs(images).shape == (10, channels, size, size)
+        torch.testing.assert_close(training.to_inputs(images).mean((1, 2, 3)), 20 * labels / 255)
 
 
 @pytest.mark.parametrize("method", ["single-pass", "algorithm-1", "selc", "self-adaptive"])
@@ -194,7 +193,7 @@ def test_a_graphed_step_takes_each_batch_once(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
     monkeypatch.setattr(torch.cuda, "graph", Graph.capture)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
-    graphed = streams.GraphedStep(step)
+    graphed = training.GraphedStep(step)
     for index in batches:
         graphed(index)
     assert taken == batches.tolist() == list(range(8))
@@ -204,7 +203,7 @@ def test_a_graphed_step_takes_each_batch_once(monkeypatch):
 def test_graphs_on_several_streams_train_as_eager_steps_do(monkeypatch):
     settings = [replace(TINY, method=m) for m in ("plain", "single-pass", "algorithm-1", "ps-kd")]
     losses = []
-    for wrapper in (streams.GraphedStep, lambda step: step):
+    for wrapper in (training.GraphedStep, lambda step: step):
         monkeypatch.setattr(training, "GraphedStep", wrapper)
         torch.manual_seed(0)
         runs = train(*settings, device=torch.device("cuda"))
@@ -225,7 +224,9 @@ def test_the_command_saves_each_run_and_resumes(tmp_path, capsys):
     assert all(len(result["test"]["loss"]) == 1 for result in saved.values())
 
 
-@pytest.mark.parametrize("experiment", ["table3", "colabels"])
+@pytest.mark.parametrize(
+    "experiment", [pytest.param("table3", marks=pytest.mark.sweep), "colabels"]
+)
 def test_colour_images_go_from_a_folder_to_a_report(experiment, tmp_path):
     write_image_folders(tmp_path, 32)
     options = ["--max-epochs", "3", "--batch-size", "10", "--device", "cpu", "--algorithm-1"]
@@ -248,7 +249,7 @@ def test_the_report_takes_the_longest_run_and_gives_it_one_name():
 def test_early_stopping_follows_the_validation_loss_and_not_the_test_loss():
     test = {"loss": [0.1, 0.3, 0.5], "accuracy": [0.9, 0.8, 0.7], "calibration_error": [0, 0.2, 0]}
     run = {"test": test, "validation": {**test, "loss": [0.4, 0.2, 0.3]}, "device": "CPU"}
-    _, stopped = tables.tables("validated", {"Plain": run})
+    _, stopped = report.tables("validated", {"Plain": run})
     assert stopped.endswith("| Plain | 2 | 0.300 | 80.00% | 0.200 | 3 | CPU |")
 
 
@@ -259,7 +260,7 @@ def test_the_manual_has_the_tables_of_the_committed_results():
     )
     assert experiments
     for name, runs in experiments.items():
-        for table in tables.tables(name, runs):
+        for table in report.tables(name, runs):
             assert table in page
 
 

@@ -1,15 +1,17 @@
-"""Results on disk: a JSON Lines file for each data set, with a line for each run."""
+"""Saved training runs, and Markdown tables of them.
+
+A folder has a JSON Lines file for each data set, with a line for each run.
+"""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
+from statistics import mean, stdev
 from typing import Any, TypeVar
 
 Result = dict[str, Any]
 AnySetting = TypeVar("AnySetting")  # a frozen dataclass with a field ``dataset``
-
-DEFAULT_FOLDER = Path("out/paper")
 
 
 def read(folder: Path, kind: Callable[..., AnySetting]) -> dict[AnySetting, Result]:
@@ -32,3 +34,18 @@ def changes(setting: Any) -> dict[str, Any]:
     """The fields of a setting that differ from the defaults."""
     values = ((field, getattr(setting, field.name)) for field in fields(setting))
     return {field.name: value for field, value in values if value != field.default}
+
+
+def table(titles: Iterable[str], rows: dict[str, Iterable[str]]) -> str:
+    """``rows`` has each row's cells under its name."""
+    header = ["", *titles]
+    lines = [header, ["---"] * len(header), *([name, *cells] for name, cells in rows.items())]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def cell(values: Sequence[float | str], style: str) -> str:
+    """The mean and standard deviation of numbers, or the distinct strings."""
+    if isinstance(values[0], str):
+        return ", ".join(dict.fromkeys(values))
+    spread = f" ± {stdev(values):{style}}" if len(values) > 1 else ""
+    return f"{mean(values):{style}}{spread}"
