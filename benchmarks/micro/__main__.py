@@ -1,9 +1,7 @@
 """Runs the microbenchmarks, and writes their JSON, tables and plot to a folder."""
 
 import argparse
-import importlib.util
-import os
-import subprocess
+import re
 import sys
 from pathlib import Path
 
@@ -12,39 +10,16 @@ import torch
 
 from .report import write_report
 
-# The most important come first, for a run that is cut short.
-BENCHMARKS = [
-    *("dense", "replay", "training", "segmentation", "dear_cases", "allocator"),
-    *("sampled", "linear", "label_check", "growth"),
-]
+BENCHMARKS = Path(__file__).with_name("groups.py")
+GROUPS = re.findall(r"^def bench_(\w+)", BENCHMARKS.read_text(), re.MULTILINE)
 
 
-def pytest_arguments(device: str) -> list[str]:
-    files = [str(Path(__file__).with_name(f"bench_{name}.py")) for name in BENCHMARKS]
-    return [*files, f"--device={device}", "-o", "python_functions=bench_*", "-q", "--tb=short"]
-
-
-def fill_gpu_compile_caches() -> None:
-    """Compile in several processes at once: one by one, it takes longer than all the timing.
-
-    Each holds a whole table. If one runs out of memory, the timed run compiles what it left.
-    """
-    selection = "compiled or (triton and not linear)"
-    workers = ["-n", "logical", "--maxprocesses=6", "--dist=worksteal"]
-    command = [sys.executable, "-m", "pytest", *pytest_arguments("cuda"), *workers]
-    command += ["--benchmark-disable", "--turns=1", "-k", selection, "--tb=line"]
-    one_each = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    subprocess.run(command, env=os.environ | one_each, check=False)
-
-
-def run(device: str, folder: Path, options: list[str]) -> int:
-    if device == "cuda" and importlib.util.find_spec("xdist") and not options:
-        fill_gpu_compile_caches()
+def run(device: str, folder: Path, groups: list[str], options: list[str]) -> int:
     results = folder / f"{device}.json"
-    results.unlink(missing_ok=True)  # or a run that times nothing would report the last one
-    status = pytest.main(
-        [*pytest_arguments(device), "--benchmark-quiet", f"--results={results}", *options]
-    )
+    results.unlink(missing_ok=True)  # a run adds to the file
+    chosen = [f"{BENCHMARKS}::bench_{group}" for group in dict.fromkeys(["copy", *groups])]
+    settings = [f"--device={device}", f"--results={results}", "--benchmark-quiet"]
+    status = pytest.main([*chosen, *settings, "-q", "--tb=short", *options])
     if results.exists():
         print(write_report(results, folder))
     return status
@@ -55,6 +30,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each that is present")
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS, help="default: all")
     options, others = parser.parse_known_args()
     present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     if options.device not in (None, *present):
@@ -62,7 +38,7 @@ def main() -> int:
     options.folder.mkdir(parents=True, exist_ok=True)
     worst = 0
     for device in [options.device] if options.device else present:
-        status = run(device, options.folder, others)
+        status = run(device, options.folder, options.groups, others)
         if status == pytest.ExitCode.INTERRUPTED:
             return status
         worst = max(worst, status)

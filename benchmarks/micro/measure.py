@@ -1,37 +1,24 @@
 """Times a step with pytest-benchmark, and reads from the profiler what a clock cannot show."""
 
+import contextlib
+import ctypes
 import itertools
-import math
+import platform
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from .contenders import checked_step
-from .step import Step
-from .workload import Workload, sizes
-
 Call = Callable[[], Any]
 
-# A benchmark's contenders take many short turns, so that a noisy machine hits them all alike.
-TURNS = 11
+IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
-
-def turns(device: str, shape: str) -> range:
-    """Fewer where a CPU's turn is long, and on a GPU, whose whole run has five minutes."""
-    if device == "cuda":
-        return range(7)
-    return range(5 if math.prod(sizes(shape)) > 5_000_000 else TURNS)
-
-
-def time_contender(benchmark: Any, name: str, work: Workload, source: str = "memory") -> Step:
-    step = checked_step(name, work, source)
-    with work.autocast():
-        time_calls(benchmark, step.run, work.device, before=step.draw)
-    return step
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
+_MAPPED_FROM_BYTES = 2**20
+_RESERVED_BUFFERS, _MOST_RESERVED_BYTES = 12, 2**31
 
 
 def time_calls(
@@ -66,8 +53,14 @@ def _time_rounds(benchmark: Any, call: Call, before: Call, rounds: int) -> None:
     benchmark.extra_info["page_faults"] = (_page_faults() - faults) / rounds
 
 
-def captured(step: Call, steps: int) -> Call:
-    """The replay of a CUDA graph that holds ``steps`` steps."""
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def captured(step: Call, steps: int, device: str) -> Call:
+    """The replay of a CUDA graph that holds ``steps`` steps. A CPU has no graphs, and takes one."""
+    if device == "cpu":
+        return step
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(steps):
@@ -88,15 +81,73 @@ def peak_bytes(step: Call, device: str) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def fused_pass_seconds(step: Call, kernel_name: str, steps: int = 10) -> float:
-    """The mean time that a step spends in the GPU kernel that visits the rows."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+def pass_seconds(step: Call, device: str, steps: int = 10) -> float:
+    """The mean time of a step's longest kernel, which is the one that visits the rows."""
+    is_gpu = device == "cuda"
+    with profile(activities=[ProfilerActivity.CUDA if is_gpu else ProfilerActivity.CPU]) as trace:
         for _ in range(steps):
             step()
-        torch.cuda.synchronize()
-    passes = [kernel for kernel in profiler.key_averages() if kernel_name in kernel.key]
-    return passes[0].device_time / 1e6 if passes else math.nan
+        torch.get_device_module(device).synchronize()
+    kernels = trace.key_averages()
+    return max(kernel.device_time if is_gpu else kernel.cpu_time for kernel in kernels) / 1e6
 
 
-def _page_faults() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+# By default glibc's malloc sometimes keeps a large freed buffer and sometimes returns it to the
+# system, depending on what ran before. The page faults of a fresh buffer can take longer than the
+# loss, so what follows holds malloc in one of two states.
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("_", ctypes.c_int * 3), ("mapped_blocks", ctypes.c_int), ("__", ctypes.c_int * 6))
+
+
+if IS_GLIBC:
+    _libc = ctypes.CDLL(None)
+    _libc.mallinfo.restype = _Mallinfo
+    _libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    _libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
+
+
+def keep_allocator_warm() -> None:
+    """From now on every buffer comes from the heap, which never shrinks."""
+    if IS_GLIBC:
+        _libc.mallopt(_M_MMAP_MAX, 0)
+        _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def reserve_heap(elements: int) -> None:
+    """Touch room in the heap for buffers of this many floats.
+
+    An aligned buffer often does not fit the hole that the last one left, so the heap would go on
+    growing for many steps.
+    """
+    count = min(_RESERVED_BUFFERS, _MOST_RESERVED_BYTES // (4 * elements))
+    buffers = [torch.zeros(elements) for _ in range(count)]
+    buffers.clear()
+
+
+@contextlib.contextmanager
+def cold_allocator() -> Iterator[None]:
+    """Inside, every buffer of 1 MiB or more is freshly mapped, and unmapped when it is freed."""
+    _libc.mallopt(_M_MMAP_MAX, 2**16)
+    _libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
+    fillers = list(_fill_holes())
+    try:
+        yield
+    finally:
+        keep_allocator_warm()
+        for block in fillers:
+            _libc.free(block)
+
+
+def _fill_holes() -> Iterator[int]:
+    """Blocks that take up the heap's large holes, since malloc maps only what no hole fits."""
+    size = 2**28
+    while size >= _MAPPED_FROM_BYTES:
+        mapped_before = _libc.mallinfo().mapped_blocks
+        block = _libc.malloc(size)
+        if block and _libc.mallinfo().mapped_blocks == mapped_before:
+            yield block
+        else:
+            _libc.free(block)
+            size //= 2

@@ -1,5 +1,6 @@
 """The microbenchmarks: one turn of a few of them, their check of each answer, and the report."""
 
+import itertools
 import json
 import math
 import os
@@ -9,19 +10,17 @@ import sys
 import pytest
 import torch
 
-from benchmarks.micro import allocator
-from benchmarks.micro.check import check_step
-from benchmarks.micro.criteria import GAMMA
-from benchmarks.micro.report import write_report
-from benchmarks.micro.results import Results, ResultsFile
-from benchmarks.micro.step import Step
-from benchmarks.micro.workload import workload
+from benchmarks.micro.conftest import add_result, start_results
+from benchmarks.micro.contenders import Step, check_head, check_step, head_operands
+from benchmarks.micro.measure import IS_GLIBC
+from benchmarks.micro.report import Results, write_report
+from benchmarks.micro.workload import GAMMA, trained_criterion, workload
 from tests.support.docs import ROOT
 
 SAVED = ROOT / "benchmarks/micro/results"
 SMALL = (
     "(eager and cpu-8x10 and not compiled) or perceptron or (dear and 128x10)"
-    " or (allocator and 512x8192)"
+    " or (allocator and 512x8192) or (linear and 512x256 and not head)"
 )
 
 
@@ -45,11 +44,13 @@ def test_a_short_run_reports_what_it_timed_and_counts_faults_in_both_allocator_s
     assert f"| {eager.share('cpu'):.2f} | {eager.share('by-hand'):.2f} |" in report
     for text in ("Share of float32", "With `track`", "Class weights", "`GradScaler`"):
         assert text in report
+    head = results.where(benchmark="linear")
+    assert f"| {head.share('cpu', of='products'):.2f} |" in report.partition("bare products")[2]
     assert (folder / "cpu.png").stat().st_size > 0
     training = results.where(benchmark="training_step")
     assert len(training.having("loss_seconds").rows) == 3
 
-    if allocator.IS_GLIBC:
+    if IS_GLIBC:
         huge_pages = 512 * 8192 * 4 // 2**21  # the fewest faults that can map one gradient
         for name in ("cpu", "plain"):
             warm, cold = (results.where(contender=name, state=state) for state in ("warm", "cold"))
@@ -62,11 +63,11 @@ def check(work, make_loss):
         check_step(Step(make_loss(criterion), work.logits, work.batches), work, criterion, GAMMA)
 
 
-def small_workload(shape="32x5", table="dense", case="usual"):
+def small_workload(shape="32x5", table="dense", case=None):
     return workload.__wrapped__("cpu", shape, "float32", table, case, 96)
 
 
-@pytest.mark.parametrize("case", ["usual", "ignored", "weighted"])
+@pytest.mark.parametrize("case", [None, "ignored", "weighted"])
 @pytest.mark.parametrize("table", ["dense", "sampled"])
 @pytest.mark.parametrize("shape", ["32x5", "2x3x4x4"])
 def test_the_check_accepts_the_loss(shape, table, case):
@@ -109,6 +110,46 @@ def test_no_sample_returns_until_all_have_had_a_turn():
     assert sorted(seen.tolist()) == list(range(96))
 
 
+@pytest.mark.parametrize("source", ["memory", "loader"])
+def test_a_sample_keeps_its_label(source):
+    work = small_workload()
+    batches = work.batches if source == "memory" else work.loaded_batches()
+    for labels, index in itertools.islice(batches, 7):  # into the third epoch
+        assert torch.equal(labels, work.labels[index])
+
+
+def test_the_heads_check_tells_softtarget_from_cross_entropy():
+    input, weight = head_operands.__wrapped__("8x4x11", "cpu")
+    criterion, index = trained_criterion("sampled", 8, 11, "cpu"), torch.arange(8)
+    operands = criterion.linear, weight, input, index, index, criterion
+    check_head(*operands, GAMMA)
+    with pytest.raises(AssertionError, match="wrong loss"):
+        check_head(*operands, 0)
+
+
+def test_each_gpu_target_has_a_line_and_a_missing_contender_has_its_reason(tmp_path):
+    sampled = {"benchmark": "sampled", "shape": "8192x50257", "dtype": "bfloat16"}
+    head = {"benchmark": "linear", "shape": "8192x768x50257"}
+    rows = [
+        {"benchmark": "copy", "seconds": 1, "bytes": 4 * 8192 * 50257},
+        {**sampled, "contender": "cuda", "seconds": 3, "pass_seconds": 1.1},
+        {**sampled, "contender": "triton", "seconds": 5, "pass_seconds": 2},
+        {**sampled, "contender": "plain-liger", "seconds": 4},
+        {**sampled, "contender": "plain-quack", "not_timed": "No module named 'quack'"},
+        {**head, "contender": "cuda", "seconds": 6},
+        {**head, "contender": "products", "seconds": 5},
+    ]
+    path = tmp_path / "cuda.json"
+    rows = [{"device": "cuda", "turn": 0, **row} for row in rows]
+    path.write_text(json.dumps({"setup": {}, "results": rows}))
+    report = write_report(path, tmp_path)
+    assert "50257, of copy bandwidth | at least 0.80 | 0.91, met | 0.50, MISSED |" in report
+    assert "50257, share of Liger's | at most 1.00 | 0.75, met | 1.25, MISSED |" in report
+    assert "50257, share of its products | at most 1.10 | 1.20, MISSED | not measured |" in report
+    assert report.count("| not measured | not measured |") == 6
+    assert "| `plain-quack` | sampled | No module named 'quack' |" in report
+
+
 def timings(contender, seconds):
     return [{"contender": contender, "turn": turn, "seconds": s} for turn, s in enumerate(seconds)]
 
@@ -121,10 +162,10 @@ def test_a_share_is_the_median_over_the_turns_that_both_took():
 
 def test_the_results_file_is_whole_after_each_timing(tmp_path):
     path, rows = tmp_path / "cpu.json", timings("cpu", [1, 2, 3])
-    file = ResultsFile(path, {"device": "CPU"})
+    start_results(path, {"device": "CPU"})
     for count, row in enumerate(rows):
         assert json.loads(path.read_text()) == {"setup": {"device": "CPU"}, "results": rows[:count]}
-        file.add(row)
+        add_result(path, row)
 
 
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
