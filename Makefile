@@ -1,4 +1,4 @@
-# Every target but gpu-check sets itself up in a local virtual environment.
+# Every target that needs no GPU sets itself up in a local virtual environment.
 
 PYTHON ?= python3
 REPORT ?= out/gpu-check
@@ -7,7 +7,8 @@ RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc -type f)
 CPP_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test sweep lint bench wheel gpu-check clean
+.PHONY: demo test sweep lint bench wheel clean
+.PHONY: gpu-check gpu-tests gpu-sanitizers gpu-benchmarks gpu-rehearsal
 
 demo: $(VENV)/has-demo
 	$(RUN) python examples/demo.py $(ARGS)
@@ -32,9 +33,15 @@ wheel: | $(VENV)
 	$(RUN) pip install --quiet build
 	$(RUN) python -m build
 
-# Offline, in the interpreter at hand, as on a borrowed GPU machine.
+# Offline, in the interpreter at hand, as on a borrowed GPU machine. gpu-check runs all three.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(REPORT) $(ARGS)
+
+gpu-tests gpu-sanitizers gpu-benchmarks: gpu-%:
+	$(PYTHON) scripts/gpu_check.py $(REPORT) --checks $* $(ARGS)
+
+gpu-rehearsal: $(VENV)/has-test
+	$(RUN) python scripts/gpu_check.py out/gpu-rehearsal --rehearse $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info softtarget_ext/*.so

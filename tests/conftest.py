@@ -15,7 +15,9 @@ from tests.support.world import World
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.addinivalue_line(
+        "markers", "gpu(rehearsed=False): skipped with no GPU, unless rehearsed"
+    )
     config.addinivalue_line("markers", "sweep: exhaustive and slow, so left to `make sweep`")
 
 
@@ -25,7 +27,8 @@ def pytest_make_parametrize_id(val):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    marker = item.get_closest_marker("gpu")
+    if marker and not marker.kwargs.get("rehearsed") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
 

@@ -2,17 +2,24 @@
 
 import contextlib
 import copy
+import os
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import Tensor
 
 from softtarget_ext import SoftTargetLoss
 from tests.backends.emulator.boundaries import constant
-from tests.support.backends import GPU
+from tests.support.backends import CPU, GPU
 from tests.support.tables import stored_of
 
-SAMPLES, CLASSES, ROWS = 48, 1000, 64
+# A rehearsal runs the tests that have this mark on the CPU, at tiny sizes.
+IS_REHEARSAL = os.environ.get("GPU_CHECK_REHEARSAL") == "1"
+rehearsed = pytest.mark.gpu(rehearsed=IS_REHEARSAL)
+DEVICE = CPU if IS_REHEARSAL else GPU
+
+SAMPLES, CLASSES, ROWS = (6, 100, 8) if IS_REHEARSAL else (48, 1000, 64)
 SPAN_ROWS = constant("kSpanRows")
 SPANNING_ROWS = 8 * SPAN_ROWS + 300  # linked, counted and summed in several parts
 
@@ -24,21 +31,35 @@ class Step(NamedTuple):
     visits: Tensor
 
 
+def fitted(rows, classes):
+    """These sizes, unless they are too large for a rehearsal."""
+    return (
+        (min(rows, ROWS), min(classes, CLASSES + classes % 2)) if IS_REHEARSAL else (rows, classes)
+    )
+
+
 def make_criterion(backend, samples=SAMPLES, classes=CLASSES, **options):
     """Three visits take a sample through burn-in, an update and a holding visit."""
-    options = {"burn_in": 1, "device": GPU, **options}
+    options = {"burn_in": 1, "device": DEVICE, **options}
     return SoftTargetLoss(samples, classes, backend=backend, **options)
 
 
 def make_batches(count, rows=ROWS, samples=SAMPLES, classes=CLASSES, dtype=torch.float32):
-    """Logits, labels and index on the GPU, with repeated samples and ignored rows."""
+    """Logits, labels and index on the device, with repeated samples and ignored rows."""
     batches = []
     for _ in range(count):
-        logits = 3 * torch.randn(rows, classes, device=GPU)
-        labels = torch.randint(classes, (rows,), device=GPU)
-        labels[3::7] = -100
-        batches.append((logits.to(dtype), labels, torch.randint(samples, (rows,), device=GPU)))
+        logits = 3 * torch.randn(rows, classes, device=DEVICE)
+        index = torch.randint(samples, (rows,), device=DEVICE)
+        batches.append((logits.to(dtype), labels_of(index, classes), index))
     return batches
+
+
+def labels_of(index, classes=CLASSES, ignores=True):
+    """Each sample always has the same label, but one row in seven is ignored."""
+    labels = (index * 7919 + 13) % classes
+    if ignores:
+        labels[3::7] = -100
+    return labels
 
 
 def take_step(criterion, logits, labels, index, **options):
@@ -51,24 +72,32 @@ def take_step(criterion, logits, labels, index, **options):
 
 
 class CapturedStep:
-    """``take_step`` as a CUDA graph. Each call replays it on a new batch."""
+    """A step as a CUDA graph. Each call replays it on a new batch. A rehearsal just calls it."""
 
-    def __init__(self, criterion, batch):
+    def __init__(self, criterion, batch, step=take_step, warms_up=True):
         self._inputs = [tensor.clone() for tensor in batch]
-        take_step(copy.deepcopy(criterion), *batch)  # kernels compile and load outside the capture
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self._outputs = take_step(criterion, *self._inputs)
+        self._step = lambda: step(criterion, *self._inputs)
+        if warms_up:  # kernels compile and load outside the capture
+            step(copy.deepcopy(criterion), *batch)
+        if not IS_REHEARSAL:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._outputs = self._step()
 
     def __call__(self, *batch):
         for fixed, tensor in zip(self._inputs, batch, strict=True):
             fixed.copy_(tensor)
+        if IS_REHEARSAL:
+            return self._step()
         self._graph.replay()
         return self._outputs
 
 
 @contextlib.contextmanager
 def forbidding_synchronisation():
+    if IS_REHEARSAL:
+        yield
+        return
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield

@@ -6,28 +6,32 @@ import pytest
 import torch
 
 from tests.gpu.steps import (
+    DEVICE,
     assert_same_bits,
     assert_steps_agree,
     make_batches,
     make_criterion,
+    rehearsed,
     take_step,
 )
-from tests.support.backends import CPU, GPU
+from tests.support.backends import CPU
 from tests.support.tables import stored_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = rehearsed
 
 
-@pytest.mark.parametrize("start", [GPU, CPU], ids=["table-on-gpu", "table-on-cpu"])
+@pytest.mark.parametrize("start", [DEVICE, CPU], ids=["table-on-gpu", "table-on-cpu"])
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_steps_match_eager_ones(backend, draws, mode, start):
     torch.compiler.reset()
-    criterion, twin = (make_criterion(backend.name, draws=draws, device=d) for d in (start, GPU))
+    criterion, other = (
+        make_criterion(backend.name, draws=draws, device=d) for d in (start, DEVICE)
+    )
     compiled = torch.compile(criterion, fullgraph=True, mode=mode)
 
     def check_step(batch):
         torch.compiler.cudagraph_mark_step_begin()
-        actual, expected = take_step(compiled, *batch), take_step(twin, *batch)
+        actual, expected = take_step(compiled, *batch), take_step(other, *batch)
         assert_steps_agree(actual, expected)
         assert_same_bits(actual.stored, expected.stored)
 
@@ -35,7 +39,7 @@ def test_compiled_steps_match_eager_ones(backend, draws, mode, start):
     for batch in settling:
         check_step(batch)
 
-    criterion.gamma = twin.gamma = 0.9
+    criterion.gamma = other.gamma = 0.9
     address = stored_of(criterion).data_ptr()
     graph = torch.cuda.CUDAGraph
     with (
@@ -45,4 +49,4 @@ def test_compiled_steps_match_eager_ones(backend, draws, mode, start):
         check_step(last)
     assert stored_of(criterion).data_ptr() == address
     # Inductor gives up its graphs quietly if it meets a mutated input whose address may change.
-    assert replay.call_count == (2 if mode == "reduce-overhead" else 0)
+    assert replay.call_count == (2 if mode == "reduce-overhead" and DEVICE != CPU else 0)

@@ -10,12 +10,14 @@ from tests.gpu.steps import (
     SPANNING_ROWS,
     CapturedStep,
     assert_same_bits,
+    fitted,
     make_batches,
     make_criterion,
+    rehearsed,
     take_step,
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = rehearsed
 
 
 @pytest.mark.parametrize(
@@ -30,14 +32,15 @@ pytestmark = pytest.mark.gpu
 def test_each_replay_is_one_visit_and_capture_is_none(
     backend, draws, rows, samples, classes, dtype
 ):
-    criterion, twin = (
+    rows, classes = fitted(rows, classes)
+    criterion, other = (
         make_criterion(backend.name, samples, classes, draws=draws) for _ in range(2)
     )
     batches = make_batches(4, rows, samples, classes, dtype)
     replay = CapturedStep(criterion, batches[0])
     assert not criterion.visits.any()
     for batch in batches:
-        assert_same_bits(replay(*batch), take_step(twin, *batch))
+        assert_same_bits(replay(*batch), take_step(other, *batch))
 
 
 @pytest.mark.parametrize(
@@ -50,17 +53,18 @@ def test_each_replay_is_one_visit_and_capture_is_none(
     ],
 )
 def test_a_replay_sees_changes_made_since_capture(backend, draws, change):
-    criterion, twin = (make_criterion(backend.name, draws=draws) for _ in range(2))
+    criterion, other = (make_criterion(backend.name, draws=draws) for _ in range(2))
     first, *batches = make_batches(4)
     replay = CapturedStep(criterion, first)
-    assert_same_bits(replay(*first), take_step(twin, *first))
-    saved = {key: value.to("cpu", copy=True) for key, value in twin.state_dict().items()}
+    assert_same_bits(replay(*first), take_step(other, *first))
+    saved = {key: value.to("cpu", copy=True) for key, value in other.state_dict().items()}
     for batch in batches:
-        assert_same_bits(replay(*batch), take_step(twin, *batch))
+        assert_same_bits(replay(*batch), take_step(other, *batch))
         change(criterion, saved)
-        change(twin, saved)
+        change(other, saved)
 
 
+@pytest.mark.gpu
 def test_the_table_refuses_to_move_during_capture(draws):
     criterion = make_criterion("auto", draws=draws, device="cpu")
     ((logits, labels, index),) = make_batches(1)
@@ -72,6 +76,7 @@ def test_the_table_refuses_to_move_during_capture(draws):
     assert criterion.visits.is_cpu
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "on_host",
     [torch.Tensor.cpu, lambda index: index.cpu().pin_memory(), torch.Tensor.tolist],

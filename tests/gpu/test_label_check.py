@@ -6,13 +6,14 @@ import torch
 from softtarget_ext import SoftTargetWarning
 from tests.gpu.steps import (
     CLASSES,
+    DEVICE,
     SAMPLES,
     CapturedStep,
     forbidding_synchronisation,
     make_criterion,
+    rehearsed,
     take_step,
 )
-from tests.support.backends import GPU
 
 pytestmark = [
     pytest.mark.gpu,
@@ -24,7 +25,10 @@ WARNING = "sample 5 had label 5 and now has label 77"
 
 def batch_and_relabelled():
     """Every sample with its own number as its label, and the same with sample 5's label changed."""
-    logits, index = torch.randn(SAMPLES, CLASSES, device=GPU), torch.arange(SAMPLES, device=GPU)
+    logits, index = (
+        torch.randn(SAMPLES, CLASSES, device=DEVICE),
+        torch.arange(SAMPLES, device=DEVICE),
+    )
     return (logits, index, index), (logits, index.where(index != 5, 77), index)
 
 
@@ -32,16 +36,17 @@ def train(criterion, batch, steps):
     for _ in range(steps):
         with forbidding_synchronisation():
             take_step(criterion, *batch)
-        torch.cuda.synchronize()  # a GPU that other tests share may fall far behind the host
+        criterion.visits.cpu()  # a GPU that other tests share may fall far behind the host
 
 
+@rehearsed
 @pytest.mark.parametrize("steps_before", [1, 2, 40])
 def test_a_changed_label_warns_within_100_calls(backend, draws, steps_before):
     criterion = make_criterion(backend.name, draws=draws)
     batch, relabelled = batch_and_relabelled()
     train(criterion, batch, steps_before)
     with pytest.warns(SoftTargetWarning, match=WARNING) as warnings:
-        train(criterion, relabelled, 100)
+        train(criterion, relabelled, 100 if DEVICE.type == "cuda" else 1)
     assert sum(warning.category is SoftTargetWarning for warning in warnings) == 1
 
 

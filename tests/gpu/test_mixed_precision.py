@@ -3,25 +3,34 @@
 import pytest
 import torch
 
-from tests.gpu.steps import CLASSES, assert_same_bits, make_batches, make_criterion, share_draws
-from tests.support.backends import GPU
+from tests.gpu.steps import (
+    CLASSES,
+    DEVICE,
+    ROWS,
+    assert_same_bits,
+    labels_of,
+    make_batches,
+    make_criterion,
+    rehearsed,
+    share_draws,
+)
 from tests.support.tables import stored_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = rehearsed
 
 
 class Trainer:
     def __init__(self, backend, dtype, draws):
         torch.manual_seed(0)
-        self.model = torch.nn.Linear(CLASSES, CLASSES, device=GPU)
+        self.model = torch.nn.Linear(CLASSES, CLASSES, device=DEVICE)
         self.criterion = make_criterion(backend, draws=draws)
-        self.scaler = torch.amp.GradScaler(GPU.type)
+        self.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=256 * ROWS)  # no overflow
         self._optimiser = torch.optim.SGD(self.model.parameters(), lr=0.01)
         self._dtype = dtype
 
     def step(self, features, labels, index):
         self._optimiser.zero_grad()
-        with torch.autocast(GPU.type, self._dtype):
+        with torch.autocast(DEVICE.type, self._dtype):
             loss = self.criterion(self.model(features), labels, index)
         self.scaler.scale(loss).backward()
         self.scaler.step(self._optimiser)
@@ -48,8 +57,9 @@ def test_scaled_training_follows_the_torch_backend(backend, draws, dtype):
 
 def test_an_overflow_skips_the_step_and_spares_the_table(backend, draws):
     trainer = Trainer(backend.name, torch.float16, draws)
-    ((features, labels, index),) = make_batches(1)
+    ((features, _, index),) = make_batches(1)
     index[0], index[1:] = 0, index[1:].clamp(min=1)
+    labels = labels_of(index)
     features[0] = 1e6
     weight, scale = trainer.model.weight.clone(), trainer.scaler.get_scale()
 

@@ -6,17 +6,21 @@ import pytest
 import torch
 
 from tests.gpu.steps import (
+    DEVICE,
+    IS_REHEARSAL,
     SPAN_ROWS,
     SPANNING_ROWS,
     Step,
     assert_same_bits,
     assert_steps_agree,
+    fitted,
+    labels_of,
     make_batches,
     make_criterion,
+    rehearsed,
     share_draws,
     take_step,
 )
-from tests.support.backends import GPU
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +36,7 @@ def room_for_ten_gigabytes():
     torch.cuda.empty_cache()
 
 
+@rehearsed
 @pytest.mark.parametrize(
     ("rows", "classes", "dtype"),
     [
@@ -49,6 +54,7 @@ def room_for_ten_gigabytes():
     ],
 )
 def test_large_batches_match_the_torch_backend(backend, draws, rows, classes, dtype):
+    rows, classes = fitted(rows, classes)
     criterion, reference = (
         make_criterion(name, rows, classes, draws=draws) for name in (backend.name, "torch")
     )
@@ -62,6 +68,7 @@ def test_large_batches_match_the_torch_backend(backend, draws, rows, classes, dt
 
 
 # compute-sanitizer sees races in shared memory only. One in the table shows here.
+@rehearsed
 @pytest.mark.parametrize(
     ("rows", "classes", "dtype"),
     [
@@ -78,7 +85,8 @@ def test_large_batches_match_the_torch_backend(backend, draws, rows, classes, dt
 def test_batches_full_of_repeated_samples_always_give_the_same_bits(
     backend, draws, rows, classes, dtype
 ):
-    samples = rows // 32
+    rows, classes = fitted(rows, classes)
+    samples = max(rows // 32, 1)
     (batch,) = make_batches(1, rows, samples, classes, dtype)
     # A sampled table counts one visit in a call, and that visit must draw.
     options = {"draws": draws, "burn_in": 1 if draws is None else 0}
@@ -86,11 +94,12 @@ def test_batches_full_of_repeated_samples_always_give_the_same_bits(
     first = take_step(criterion, *batch)
     reference = make_criterion("torch", samples, classes, **options)
     assert_steps_agree(first, take_step(reference, *batch))
-    for _ in range(20):
+    for _ in range(1 if IS_REHEARSAL else 20):
         criterion.reset()
         assert all(map(torch.equal, take_step(criterion, *batch), first))
 
 
+@rehearsed
 @pytest.mark.parametrize(
     ("classes", "dtype"),
     [
@@ -101,11 +110,13 @@ def test_batches_full_of_repeated_samples_always_give_the_same_bits(
     ],
 )
 def test_a_full_gpu_draws_what_small_batches_do(backend, classes, dtype):
-    rows, piece = 1024, 37  # an odd piece, so that rows change their alignment
+    rows, classes = fitted(1024, classes)
+    piece = min(37, rows - 1)  # odd, so that rows change their alignment
     options = {"draws": 16, "burn_in": 0, "update_every": 1}
     whole, cut = (make_criterion(backend.name, rows, classes, **options) for _ in range(2))
-    index = torch.randperm(rows, device=GPU)
-    for logits, labels, _ in make_batches(2, rows, rows, classes, dtype):
+    index = torch.randperm(rows, device=DEVICE)
+    labels = labels_of(index, classes)
+    for logits, _, _ in make_batches(2, rows, rows, classes, dtype):
         take_step(whole, logits, labels, index)
         for part in zip(logits.split(piece), labels.split(piece), index.split(piece), strict=True):
             take_step(cut, *(tensor.clone() for tensor in part))
@@ -117,9 +128,9 @@ def test_a_row_of_the_most_classes(backend):
     classes = 2**30
     chosen = [0, 12_345, 2**29 + 1, classes - 1]
     criterion = make_criterion(backend.name, 1, classes, draws=4, burn_in=0, gamma=0.5)
-    logits = torch.full((1, classes), -math.inf, dtype=torch.bfloat16, device=GPU)
+    logits = torch.full((1, classes), -math.inf, dtype=torch.bfloat16, device=DEVICE)
     logits[0, chosen] = 0
-    loss = criterion(logits.requires_grad_(), torch.tensor(chosen[-1:], device=GPU), [0])
+    loss = criterion(logits.requires_grad_(), torch.tensor(chosen[-1:], device=DEVICE), [0])
     (gradient,) = torch.autograd.grad(loss, logits)
 
     assert loss.item() == pytest.approx(math.log(4), rel=2**-8)
@@ -170,6 +181,8 @@ def test_logits_past_two_to_the_31_elements(backend, draws):
     for whole, end in zip(padded, batch, strict=True):
         whole[-128:] = end
     loss = criterion(padded[0].requires_grad_(), *padded[1:], record=False)
-    (gradient,) = torch.autograd.grad(loss, padded[0], torch.full((MANY,), 2, device=GPU).to(loss))
+    (gradient,) = torch.autograd.grad(
+        loss, padded[0], torch.full((MANY,), 2, device=DEVICE).to(loss)
+    )
 
     assert_same_bits((loss[-128:], gradient[-128:]), (expected.loss, 2 * expected.gradient))

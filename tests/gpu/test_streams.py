@@ -42,9 +42,9 @@ def arrive_late(value):
 
 
 def test_forward_and_backward_queue_on_the_current_stream(backend, draws):
-    criterion, twin = (make_criterion(backend.name, draws=draws) for _ in range(2))
+    criterion, other = (make_criterion(backend.name, draws=draws) for _ in range(2))
     for logits, labels, index in make_batches(3):
-        expected = take_step(twin, logits, labels, index)
+        expected = take_step(other, logits, labels, index)
         with torch.cuda.stream(torch.cuda.Stream()):  # a new one each time: none may be remembered
             logits = arrive_late(logits).requires_grad_()
             loss = criterion(logits, labels, index)
@@ -55,9 +55,9 @@ def test_forward_and_backward_queue_on_the_current_stream(backend, draws):
 
 @pytest.mark.parametrize("form", INDEX_FORMS)
 def test_a_step_never_waits_for_the_device(backend, draws, form):
-    criterion, twin = (make_criterion(backend.name, draws=draws) for _ in range(2))
+    criterion, other = (make_criterion(backend.name, draws=draws) for _ in range(2))
     for logits, labels, index in make_batches(3):
-        expected = take_step(twin, logits, labels, index)
+        expected = take_step(other, logits, labels, index)
         index = INDEX_FORMS[form](index)
         with forbidding_synchronisation():
             actual = take_step(criterion, logits, labels, index)
@@ -87,9 +87,9 @@ def test_no_other_call_waits_for_the_device(backend, draws, rows):
 
 @pytest.mark.parametrize("form", ["cpu", "pinned"])
 def test_the_caller_may_reuse_a_host_index_at_once(backend, draws, form):
-    criterion, twin = (make_criterion(backend.name, draws=draws) for _ in range(2))
+    criterion, other = (make_criterion(backend.name, draws=draws) for _ in range(2))
     for logits, labels, index in make_batches(3):
-        expected = take_step(twin, logits, labels, index)
+        expected = take_step(other, logits, labels, index)
         on_host = INDEX_FORMS[form](index)
         stall_stream()
         actual = take_step(criterion, logits, labels, on_host)
