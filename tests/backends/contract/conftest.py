@@ -1,10 +1,38 @@
 import functools
+from collections import Counter
 
 import pytest
 import torch
 
 from tests.support.comparison import Comparison
 from tests.support.tables import DRAWS
+
+# Triton's interpreter takes minutes over these. It runs every fifth case with each kind of table,
+# and leaves the others to the sweep.
+SLOW_TO_INTERPRET = {
+    "test_a_pass_over_gathered_rows_writes_its_outputs_and_nothing_else",
+    "test_all_options_together",
+    "test_an_ignored_row_takes_no_upstream_gradient",
+    "test_class_counts",
+    "test_class_counts_with_options",
+    "test_draw_counts",
+    "test_no_bias_by_class_position_or_size",
+    "test_opcheck",
+    "test_padded_rows_have_the_bits_of_contiguous_ones",
+    "test_streams_follow_the_rule",
+    "test_the_draws_do_not_depend_on_the_batch_or_the_address",
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if "triton-interpreted" in item.name and item.originalname in SLOW_TO_INTERPRET:
+            kind = item.originalname, "sampled" in item.callspec.id
+            if seen[kind] % 5:
+                item.add_marker(pytest.mark.sweep)
+            seen[kind] += 1
 
 
 @pytest.fixture(params=[None, DRAWS], ids=["dense", "sampled"])
