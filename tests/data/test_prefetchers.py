@@ -227,12 +227,12 @@ def test_two_criteria_behind_one_prefetcher():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_a_tracked_prefetcher_keeps_its_class_and_can_be_copied(clone):
     criterion, plain = make_criterion(), Draining(make_loader(), 1)
-    twin, loader = clone((criterion, criterion.track(plain, lookahead=1)))
+    copied, loader = clone((criterion, criterion.track(plain, lookahead=1)))
     assert isinstance(loader, Draining)
     assert (loader.depth, loader.loader.batch_size) == (1, 4)
     for batch in loader:
-        twin(*batch)
-    assert_filed(twin, 1)
+        copied(*batch)
+    assert_filed(copied, 1)
     assert next(iter(plain))[0].shape == (4, CLASSES)
     loader.loader = make_loader()
     with pytest.raises(TypeError, match="'loader' has been replaced"):

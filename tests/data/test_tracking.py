@@ -439,10 +439,10 @@ def test_a_copy_made_in_a_loop_is_no_part_of_it(criterion, loader, clone):
         with refused(ValueError, "no tracked batch"):
             clone(criterion)(*batch)
         criterion(*batch)
-    twin, twin_loader = clone((criterion, loader))
-    train(twin, twin_loader)
+    copied, copied_loader = clone((criterion, loader))
+    train(copied, copied_loader)
     assert_filed(criterion, 1)
-    assert_filed(twin, 2)
+    assert_filed(copied, 2)
 
 
 def test_a_compiled_step_tracks_and_fullgraph_names_the_fix(criterion, loader):

@@ -133,10 +133,10 @@ def test_both_wrappers_in_a_spawned_worker():
 @pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, round_trip])
 def test_a_copy_is_wrapped_and_has_attributes_of_its_own(clone):
     wrapped = IndexedDataset(Numbers())
-    twin = clone(wrapped)
-    twin.transform = negate
-    assert type(twin) is IndexedDataset
-    assert (twin[1], wrapped[1]) == ((-1, 1), (1, 1))
+    copied = clone(wrapped)
+    copied.transform = negate
+    assert type(copied) is IndexedDataset
+    assert (copied[1], wrapped[1]) == ((-1, 1), (1, 1))
 
 
 def test_a_data_sets_own_copy_hook_does_not_unwrap_it():
