@@ -41,11 +41,19 @@ def backend_parameters(*names):
     for name in names or _backends.BACKENDS:
         backend = _backends.BACKENDS[name]
         for label, substitute in _cpu_variants(name).items():
-            parameters.append(pytest.param(BackendUnderTest(name, CPU, substitute), id=label))
+            marks = [pytest.mark.sweep] if label in _left_to_the_sweep() else []
+            on_cpu = BackendUnderTest(name, CPU, substitute)
+            parameters.append(pytest.param(on_cpu, id=label, marks=marks))
         if backend.device_type != "cpu":
             on_gpu = BackendUnderTest(name, GPU)
             parameters.append(pytest.param(on_gpu, id=f"gpu-{name}", marks=pytest.mark.gpu))
     return parameters
+
+
+def _left_to_the_sweep():
+    """All instruction sets but the best, and all of the emulator's orders but the shuffled one."""
+    lesser = [] if native.unavailable else native.module.instruction_sets()[1:]
+    return [f"cpu-{each}" for each in lesser] + ["emulated-ascending", "emulated-descending"]
 
 
 def _cpu_variants(name):

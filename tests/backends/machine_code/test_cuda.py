@@ -33,13 +33,21 @@ def cubins(tmp_path_factory):
     return {path.suffixes[-2][1:]: path for path in folder.iterdir()}
 
 
+@pytest.fixture(scope="module", params=["one", pytest.param("all", marks=pytest.mark.sweep)])
+def architectures(request, cubins):
+    """Those whose code is read, which is slow. The one is the H100's, where it was built."""
+    if request.param == "all":
+        return list(cubins)
+    return ["sm_90" if "sm_90" in cubins else min(cubins)]
+
+
 @pytest.fixture(scope="module")
-def functions(cubins):
+def functions(cubins, architectures):
     """Each kernel, under its architecture and name."""
     return {
         f"{architecture} {function.name}": function
-        for architecture, cubin in cubins.items()
-        for function in read_functions(cubin)
+        for architecture in architectures
+        for function in read_functions(cubins[architecture])
     }
 
 
@@ -49,10 +57,10 @@ def select(functions, pattern):
     return chosen
 
 
-def test_every_architecture_has_every_kernel(cubins, functions):
+def test_every_architecture_has_every_kernel(cubins, architectures, functions):
     listed = re.findall(r"(\d+\w*)(?:-real)?(?: |$)", native.module.cuda_architectures)
     assert cubins.keys() >= {f"sm_{number}" for number in listed}
-    for architecture in cubins:
+    for architecture in architectures:
         for kernel in KERNELS:
             assert select(functions, f"^{architecture} .*{kernel}")
 

@@ -1,4 +1,3 @@
-import platform
 import subprocess
 
 import pytest
@@ -16,6 +15,7 @@ FLAGS = (
     "-D_GLIBCXX_ASSERTIONS",
     "-D_GLIBCXX_SANITIZE_VECTOR",
 )
+SWEEP = pytest.mark.sweep
 # As in CMakeLists.txt.
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
 X86_KERNELS = {
@@ -24,12 +24,12 @@ X86_KERNELS = {
 }
 
 
-@pytest.fixture(scope="module")
-def cpu_program():
-    is_x86 = platform.machine() == "x86_64"
+def cpu_program(instruction_set):
+    is_x86 = instruction_set != "baseline"
     kernels = {"kBaseline": (), **(X86_KERNELS if is_x86 else {})}
     return build_program(
         "cpu",
+        FLAGS,
         compile_object("csrc/cpu/driver.cpp", *FLAGS, *(["-DSOFTTARGET_X86"] if is_x86 else [])),
         *(
             compile_object("csrc/cpu/kernel.cpp", *FLAGS, f"-DSOFTTARGET_KERNEL={name}", *features)
@@ -38,15 +38,21 @@ def cpu_program():
     )
 
 
-@pytest.fixture(scope="module")
-def cuda_program():
-    return build_program("cuda", *compile_on_emulator("tests/backends/emulator/api.cpp", *FLAGS))
+# The sanitized kernels take a minute to build. The plain ones are those of the emulated back end,
+# and still show the assertions and a miscounted visit.
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(("-O2",), id="plain"), pytest.param(FLAGS, id="sanitized", marks=SWEEP)],
+)
+def cuda_program(request):
+    kernels = compile_on_emulator("tests/backends/emulator/api.cpp", *request.param)
+    return build_program("cuda", request.param, *kernels)
 
 
-def build_program(name, *objects):
-    main = compile_object(f"tests/backends/sanitizers/{name}.cpp", *FLAGS)
+def build_program(name, flags, *objects):
+    main = compile_object(f"tests/backends/sanitizers/{name}.cpp", *flags)
     # At a fixed address: older sanitizers crash under the wider randomisation of newer kernels.
-    return link(name, [main, *objects], *FLAGS, "-no-pie")
+    return link(name, [main, *objects], *flags, "-no-pie")
 
 
 def run(program, *arguments):
@@ -57,10 +63,14 @@ def run(program, *arguments):
 
 
 @pytest.mark.parametrize(
-    "instruction_set", [] if native.unavailable else native.module.instruction_sets()
+    "instruction_set",
+    [
+        pytest.param(each, marks=[] if each == "baseline" else [SWEEP])
+        for each in ([] if native.unavailable else native.module.instruction_sets())
+    ],
 )
-def test_the_cpu_kernel_is_clean(cpu_program, instruction_set):
-    result = run(cpu_program, instruction_set)
+def test_the_cpu_kernel_is_clean(instruction_set):
+    result = run(cpu_program(instruction_set), instruction_set)
     assert result.returncode == 0, result.stderr
 
 
