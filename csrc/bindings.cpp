@@ -1,50 +1,38 @@
 // The Python module. softtarget_ext/_native.pyi lists what it holds.
-#include "cuda/bindings.h"
-
+//
+// Kernels run without the GIL. On a GPU too, since a launch blocks when the device's queue is full.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <optional>
+
 #include "cpu/driver.h"
+#include "cuda/api.h"
 #include "from_python.h"
 #include "huge_pages.h"
-#include "usual_call.h"
 
 namespace softtarget {
 namespace {
 
-// A Python method that reads its operands, and then runs a kernel without the GIL.
-template <typename Call, typename... Arguments>
-auto cpu_method(Call (*read)(Arguments...), void (cpu::Driver::*run)(const Call&) const) {
-  return [=](const cpu::Driver& driver, Arguments... arguments) {
-    const Call call = read(arguments...);
-    const py::gil_scoped_release unlocked;
-    (driver.*run)(call);
-  };
-}
-
-py::object cpu_usual_forward(const cpu::Driver& driver, py::handle logits, py::handle labels,
-                             py::handle samples, py::tuple table, py::handle rates,
-                             py::handle weight, py::handle options, int64_t classes) {
-  const usual::Arguments given = {logits, labels, samples, table, rates, weight, options, classes};
-  const std::optional<usual::Operands> operands = usual::forward_operands(given);
-  if (!operands) return py::none();
-  usual::Call call(given, *operands);
-  if (operands->dense.ema) {
-    const py::gil_scoped_release unlocked;
-    driver.dense_pass(call.dense_pass());
-  } else {
-    const auto [pass, commit] = call.sampled_pass_and_commit();
-    const py::gil_scoped_release unlocked;
-    driver.sampled_pass(pass);
-    driver.commit(commit);
+template <typename Operands, typename... Arguments>
+std::optional<Operands> try_to_read(Operands (*read)(Arguments...), Arguments... arguments) {
+  try {
+    return read(arguments...);
+  } catch (const Unfit&) {
+    return {};
   }
-  return call.result();
 }
 
-py::object cpu_usual_backward(const cpu::Driver& driver, py::handle logits, py::handle gradient,
-                              py::handle factors, py::handle upstream, bool may_overwrite) {
-  return usual::backward(logits, gradient, factors, upstream, may_overwrite,
-                         [&](const Backward& call) { driver.backward(call); });
+// A Python method that reads its operands and runs a kernel, or gives false.
+template <typename Operands, typename... Arguments>
+auto cpu_method(Operands (*read)(Arguments...), void (cpu::Driver::*run)(const Operands&) const) {
+  return [=](const cpu::Driver& driver, Arguments... arguments) {
+    const std::optional<Operands> operands = try_to_read(read, arguments...);
+    if (!operands) return false;
+    const py::gil_scoped_release unlocked;
+    (driver.*run)(*operands);
+    return true;
+  };
 }
 
 void bind_cpu(py::module_& module) {
@@ -56,27 +44,92 @@ void bind_cpu(py::module_& module) {
             return cpu::Driver(instruction_set, reinterpret_cast<cpu::ParallelFor>(parallel_for),
                                tiles_short_rows);
           }))
-      .def("usual_forward", cpu_usual_forward)
-      .def("usual_backward", cpu_usual_backward)
       .def("dense_pass", cpu_method(from_python::dense_pass, &cpu::Driver::dense_pass))
       .def("sampled_pass", cpu_method(from_python::sampled_pass, &cpu::Driver::sampled_pass))
-      .def("transpose", cpu_method(from_python::transposition, &cpu::Driver::transpose))
       .def("commit", cpu_method(from_python::commit, &cpu::Driver::commit))
-      .def("backward", cpu_method(from_python::backward, &cpu::Driver::backward));
+      .def("backward", cpu_method(from_python::backward, &cpu::Driver::backward))
+      .def("transpose", cpu_method(from_python::transposition, &cpu::Driver::transpose));
 }
 
 #ifdef SOFTTARGET_CUDA_ARCHITECTURES
+class CudaKernels {
+ public:
+  // `current_stream` takes a device's number, and gives the handle of its current stream.
+  explicit CudaKernels(py::function current_stream) : current_stream_(std::move(current_stream)) {}
+
+  bool dense_pass(py::handle batch, py::handle table, py::handle rule, bool record,
+                  py::handle outputs) const {
+    const auto operands = try_to_read(from_python::dense_pass, batch, table, rule, record, outputs);
+    if (!operands || cuda::has_offset_input(*operands)) return false;
+    const int rows = operands->batch.rows;
+    const py::object memory = new_words(table, cuda::Workspace::words(rows, true));
+    const auto workspace = cuda::Workspace::in(view_of(memory).address<void>(), rows, true);
+    const cuda::Stream stream = stream_of(memory);
+    const py::gil_scoped_release unlocked;
+    cuda::dense_pass(*operands, workspace, stream);
+    return true;
+  }
+
+  bool sampled_pass(py::handle batch, py::handle table_rows, py::handle rule, py::handle updates,
+                    py::handle outputs) const {
+    const auto operands =
+        try_to_read(from_python::sampled_pass, batch, table_rows, rule, updates, outputs);
+    if (!operands) return false;
+    const int rows = operands->batch.rows;
+    py::object memory;
+    if (!outputs.is_none()) memory = new_words(table_rows, cuda::Workspace::words(rows, false));
+    void* const address = memory ? view_of(memory).address<void>() : nullptr;
+    const auto workspace = cuda::Workspace::in(address, rows, false);
+    const cuda::Stream stream = stream_of(SOFTTARGET_FIELD(batch, logits));
+    const py::gil_scoped_release unlocked;
+    cuda::sampled_pass(*operands, workspace, stream);
+    return true;
+  }
+
+  bool commit(py::handle samples, py::handle updates, py::handle table) const {
+    const auto operands = try_to_read(from_python::commit, samples, updates, table);
+    if (!operands) return false;
+    const cuda::Stream stream = stream_of(samples);
+    const py::gil_scoped_release unlocked;
+    cuda::commit(*operands, stream);
+    return true;
+  }
+
+  bool backward(py::handle gradient, py::handle factors, py::handle upstream,
+                py::handle result) const {
+    const auto operands = try_to_read(from_python::backward, gradient, factors, upstream, result);
+    if (!operands) return false;
+    const cuda::Stream stream = stream_of(gradient);
+    const py::gil_scoped_release unlocked;
+    cuda::backward(*operands, stream);
+    return true;
+  }
+
+ private:
+  // An int32 tensor for a workspace. It is freed as soon as the launches are queued, which is safe
+  // because torch reuses it only on their stream.
+  static py::object new_words(py::handle table, int64_t words) {
+    return Torch::get().new_empty(SOFTTARGET_FIELD(table, visits), words);
+  }
+
+  // Asked at every call, since each thread has its own current stream and may change it.
+  cuda::Stream stream_of(py::handle tensor) const {
+    const int device = view_of(tensor).device_number;
+    return {device, reinterpret_cast<void*>(current_stream_(device).cast<uintptr_t>())};
+  }
+
+  py::function current_stream_;
+};
+
 void bind_cuda(py::module_& module) {
   module.attr("cuda_architectures") = SOFTTARGET_CUDA_ARCHITECTURES;
   module.def("cuda_probe", &cuda::probe);
-  py::class_<cuda::Kernels>(module, "CudaKernels", py::module_local())
+  py::class_<CudaKernels>(module, "CudaKernels", py::module_local())
       .def(py::init<py::function>())
-      .def("usual_forward", &cuda::Kernels::usual_forward)
-      .def("usual_backward", &cuda::Kernels::usual_backward)
-      .def("dense_pass", &cuda::Kernels::dense_pass)
-      .def("sampled_pass", &cuda::Kernels::sampled_pass)
-      .def("commit", &cuda::Kernels::commit)
-      .def("backward", &cuda::Kernels::backward);
+      .def("dense_pass", &CudaKernels::dense_pass)
+      .def("sampled_pass", &CudaKernels::sampled_pass)
+      .def("commit", &CudaKernels::commit)
+      .def("backward", &CudaKernels::backward);
 }
 #else
 void bind_cuda(py::module_& module) { module.attr("cuda_architectures") = ""; }
@@ -88,7 +141,6 @@ void bind_cuda(py::module_& module) { module.attr("cuda_architectures") = ""; }
 PYBIND11_MODULE(_native, module) {
   softtarget::Torch::get();
   module.attr("compiler") = SOFTTARGET_COMPILER;
-  module.def("is_usual_transposition", &softtarget::usual::transposition);
   softtarget::bind_cpu(module);
   softtarget::bind_cuda(module);
 }

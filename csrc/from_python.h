@@ -1,59 +1,110 @@
 // Reads the structs of operands.h from the named tuples of softtarget_ext/_operands.py.
+//
+// It throws Unfit for whatever softtarget_ext/_checks.py refuses, and leaves the message to that.
 #pragma once
+
+#include <algorithm>
 
 #include "operands.h"
 #include "tensor_view.h"
 
 namespace softtarget::from_python {
 
-template <typename T>
-T* address(const TensorView& view) {
-  return reinterpret_cast<T*>(static_cast<char*>(view.data) + view.byte_offset);
-}
-
-// Null for None.
-template <typename T>
-T* address(py::handle tensor) {
-  return tensor.is_none() ? nullptr : address<T>(view_of(tensor));
-}
+constexpr int64_t kMaxSize = 1 << 30;  // of rows and of classes
 
 inline DType dtype(const TensorView& view) {
   if (view.type == kFloat32) return DType::kFloat32;
+  require(view.type == kBFloat16 || view.type == kFloat16);
   return view.type == kBFloat16 ? DType::kBFloat16 : DType::kFloat16;
 }
 
-inline int row_stride(const TensorView& matrix) {
-  const int64_t stride =
-      matrix.shape[0] > 1 && matrix.strides ? matrix.strides[0] : matrix.shape[1];
-  if (stride > INT32_MAX) throw py::value_error("the row stride must be less than 2**31");
-  return static_cast<int>(stride);
+inline ElementType gradient_type(const TensorView& logits) {
+  return logits.type == kFloat16 ? kFloat32 : logits.type;
 }
+
+// Of a matrix whose rows are contiguous and do not overlap.
+inline int row_stride(const TensorView& matrix) {
+  require(matrix.dimensions == 2 && matrix.shape[0] <= kMaxSize && matrix.shape[1] <= kMaxSize);
+  if (matrix.is_contiguous()) return static_cast<int>(matrix.shape[1]);
+  require(matrix.strides[1] == 1 || matrix.shape[1] == 1);
+  require(matrix.strides[0] >= matrix.shape[1] && matrix.strides[0] <= INT32_MAX);
+  return static_cast<int>(matrix.strides[0]);
+}
+
+// Gives the addresses of tensors that are on the device of a call's first one.
+class Reader {
+ public:
+  using Shape = std::initializer_list<int64_t>;
+
+  explicit Reader(py::handle tensor) : first(view_of(tensor)) {
+    require(is_in_memory(tensor, first));
+  }
+
+  // A contiguous tensor that the package has made and keeps to itself.
+  template <typename T>
+  T* own(py::handle tensor, ElementType type, Shape shape) const {
+    const TensorView view = matching(tensor, type, shape);
+    require(view.is_contiguous());
+    return view.address<T>();
+  }
+
+  // A contiguous tensor that a user can reach, and so may have freed.
+  template <typename T>
+  T* given(py::handle tensor, ElementType type, Shape shape) const {
+    const TensorView view = matching(tensor, type, shape);
+    require(view.is_contiguous() && is_in_memory(tensor, view));
+    return view.address<T>();
+  }
+
+  // A matrix with the shape and the row stride of the first tensor.
+  void* like_first(py::handle tensor, ElementType type) const {
+    const TensorView view = matching(tensor, type, {first.shape[0], first.shape[1]});
+    require(row_stride(view) == row_stride(first));
+    return view.address<void>();
+  }
+
+  const TensorView first;
+
+ private:
+  TensorView matching(py::handle tensor, ElementType type, Shape shape) const {
+    const TensorView view = view_of(tensor);
+    require(view.type == type && view.device_type == first.device_type &&
+            view.device_number == first.device_number &&
+            std::equal(shape.begin(), shape.end(), view.shape, view.shape + view.dimensions));
+    return view;
+  }
+};
 
 inline bool equals(py::handle text, const char* other) {
   return PyUnicode_CompareWithASCIIString(text.ptr(), other) == 0;
 }
 
-inline Batch batch(py::handle from) {
-  const TensorView logits = view_of(SOFTTARGET_FIELD(from, logits));
+// `read` starts from the logits.
+inline Batch batch(const Reader& read, py::handle from) {
   Batch to = {};
-  to.logits = address<void>(logits);
-  if (const py::object given = SOFTTARGET_FIELD(from, target); !given.is_none()) {
-    const TensorView target = view_of(given);
-    if (target.dimensions == 2) to.probabilities = address<float>(target);
-    if (target.dimensions == 1) to.labels = address<int64_t>(target);
+  to.logits = read.first.address<void>();
+  to.row_stride = row_stride(read.first);
+  to.rows = static_cast<int>(read.first.shape[0]);
+  to.classes = static_cast<int>(read.first.shape[1]);
+  to.dtype = dtype(read.first);
+  require(to.classes > 0);
+  to.samples = read.given<int64_t>(SOFTTARGET_FIELD(from, samples), kInt64, {to.rows});
+  if (const py::object target = SOFTTARGET_FIELD(from, target); target.is_none()) {
+    return to;
+  } else if (view_of(target).dimensions == 1) {
+    to.labels = read.given<int64_t>(target, kInt64, {to.rows});
+  } else {
+    to.probabilities = read.given<float>(target, kFloat32, {to.rows, to.classes});
   }
-  to.samples = address<int64_t>(SOFTTARGET_FIELD(from, samples));
-  to.rows = static_cast<int>(logits.shape[0]);
-  to.classes = static_cast<int>(logits.shape[1]);
-  to.dtype = dtype(logits);
-  to.row_stride = row_stride(logits);
   return to;
 }
 
-inline Rule rule(const float* rates, const float* weight, py::handle options, Action action) {
+inline Rule rule(const Reader& read, py::handle from, py::handle options, Action action) {
   Rule to = {};
-  to.rates = rates;
-  to.weight = weight;
+  to.rates = read.own<float>(SOFTTARGET_FIELD(from, rates), kFloat32, {2});
+  if (const py::object weight = SOFTTARGET_FIELD(from, weight); !weight.is_none()) {
+    to.weight = read.given<float>(weight, kFloat32, {read.first.shape[1]});
+  }
   to.burn_in = SOFTTARGET_FIELD(options, burn_in).cast<int>();
   to.update_every = SOFTTARGET_FIELD(options, update_every).cast<int>();
   to.ignore_index = SOFTTARGET_FIELD(options, ignore_index).cast<int64_t>();
@@ -65,103 +116,141 @@ inline Rule rule(const float* rates, const float* weight, py::handle options, Ac
   return to;
 }
 
-inline Reduction reduction(py::handle options) {
-  const py::object name = SOFTTARGET_FIELD(options, reduction);
-  if (equals(name, "mean")) return Reduction::kMean;
-  return equals(name, "sum") ? Reduction::kSum : Reduction::kNone;
-}
-
-inline Outputs outputs(py::handle from, py::handle options) {
+inline Outputs outputs(const Reader& read, py::handle from, py::handle options) {
   Outputs to = {};
   if (from.is_none()) return to;
-  const TensorView loss = view_of(SOFTTARGET_FIELD(from, loss));
-  to.loss = address<void>(loss);
-  to.gradient = address<void>(SOFTTARGET_FIELD(from, gradient));
-  to.factors = address<float>(SOFTTARGET_FIELD(from, factors));
-  to.loss_dtype = dtype(loss);
-  to.reduction = reduction(options);
+  const py::object reduction = SOFTTARGET_FIELD(options, reduction);
+  to.reduction = equals(reduction, "mean")  ? Reduction::kMean
+                 : equals(reduction, "sum") ? Reduction::kSum
+                                            : Reduction::kNone;
+  const int64_t rows = read.first.shape[0];
+  const py::object loss = SOFTTARGET_FIELD(from, loss);
+  const TensorView view = view_of(loss);
+  to.loss_dtype = dtype(view);
+  to.loss = to.reduction == Reduction::kNone ? read.own<void>(loss, view.type, {rows})
+                                             : read.own<void>(loss, view.type, {});
+  to.gradient = read.like_first(SOFTTARGET_FIELD(from, gradient), gradient_type(read.first));
+  to.factors = read.own<float>(SOFTTARGET_FIELD(from, factors), kFloat32, {2, rows});
   return to;
 }
 
-inline Forward forward(py::handle given_batch, py::handle given_rule, bool record,
-                       py::handle given_outputs) {
+inline Forward forward(const Reader& read, py::handle given_batch, py::handle given_rule,
+                       bool record, py::handle given_outputs) {
   const py::object options = SOFTTARGET_FIELD(given_rule, options);
   const Action action = SOFTTARGET_FIELD(given_batch, target).is_none() ? Action::kObserve
                         : record                                        ? Action::kRecord
                                                                         : Action::kRead;
-  const float* const rates = address<float>(SOFTTARGET_FIELD(given_rule, rates));
-  const float* const weight = address<float>(SOFTTARGET_FIELD(given_rule, weight));
-  return {batch(given_batch), rule(rates, weight, options, action),
-          outputs(given_outputs, options)};
+  // Braces read in order, so the logits' shape has been checked before the others use it.
+  return {batch(read, given_batch), rule(read, given_rule, options, action),
+          outputs(read, given_outputs, options)};
 }
 
-inline LabelCheck label_check(py::handle table) {
-  return {address<int32_t>(SOFTTARGET_FIELD(table, labels)),
-          address<LabelChanges>(SOFTTARGET_FIELD(table, label_changes))};
+inline int32_t* labels(const Reader& read, py::handle from, int64_t count) {
+  const py::object labels = SOFTTARGET_FIELD(from, labels);
+  return labels.is_none() ? nullptr : read.own<int32_t>(labels, kInt32, {count});
 }
 
-inline DenseTable dense_table(py::handle from) {
-  const TensorView ema = view_of(SOFTTARGET_FIELD(from, ema));
-  return {address<float>(ema), address<int32_t>(SOFTTARGET_FIELD(from, visits)), ema.shape[0],
-          label_check(from)};
+inline LabelCheck label_check(const Reader& read, py::handle table, int64_t samples) {
+  LabelCheck to = {labels(read, table, samples), nullptr};
+  const py::object changes = SOFTTARGET_FIELD(table, label_changes);
+  require(changes.is_none() == !to.labels);
+  if (to.labels) to.changes = read.own<LabelChanges>(changes, kInt64, {4});
+  return to;
 }
 
-inline SampledTable sampled_table(py::handle from) {
-  const TensorView drawn = view_of(SOFTTARGET_FIELD(from, drawn));
-  return {address<int32_t>(drawn), address<int32_t>(SOFTTARGET_FIELD(from, visits)), drawn.shape[0],
-          static_cast<int>(drawn.shape[1]), label_check(from)};
+// Of SampledTensors or TableRows, for a call of so many rows. The caller adds the label check.
+inline SampledTable draws_and_visits(const Reader& read, py::handle from, int rows) {
+  const py::object drawn = SOFTTARGET_FIELD(from, drawn);
+  const TensorView view = view_of(drawn);
+  require(view.dimensions == 2 && (view.shape[0] > 0 || rows == 0));
+  const int64_t samples = view.shape[0], draws = view.shape[1];
+  require(draws >= 1 && draws <= kMaxDraws);
+  return {read.given<int32_t>(drawn, kInt32, {samples, draws}),
+          read.given<int32_t>(SOFTTARGET_FIELD(from, visits), kInt32, {samples}),
+          samples,
+          static_cast<int>(draws),
+          {}};
 }
 
-inline Updates updates(py::handle from) {
+inline Updates updates(const Reader& read, py::handle from, int rows, int draws) {
   if (from.is_none()) return {};
-  return {address<int32_t>(SOFTTARGET_FIELD(from, drawn)),
-          address<int32_t>(SOFTTARGET_FIELD(from, visits)),
-          address<int32_t>(SOFTTARGET_FIELD(from, labels))};
+  return {read.own<int32_t>(SOFTTARGET_FIELD(from, drawn), kInt32, {rows, draws}),
+          read.own<int32_t>(SOFTTARGET_FIELD(from, visits), kInt32, {rows}),
+          labels(read, from, rows)};
 }
 
 // These four take the arguments of the Backend methods in softtarget_ext/_backends/interface.py.
 
 inline DenseForward dense_pass(py::handle batch, py::handle table, py::handle rule, bool record,
                                py::handle outputs) {
-  return {forward(batch, rule, record, outputs), dense_table(table)};
+  const Reader read(SOFTTARGET_FIELD(batch, logits));
+  DenseForward to = {forward(read, batch, rule, record, outputs), {}};
+  const py::object ema = SOFTTARGET_FIELD(table, ema);
+  const TensorView view = view_of(ema);
+  require(read.first.is_contiguous() && view.dimensions == 2 && view.shape[0] > 0);
+  require(SOFTTARGET_FIELD(ema, requires_grad).ptr() == Py_False);
+  const int64_t samples = view.shape[0];
+  to.table = {read.given<float>(ema, kFloat32, {samples, to.batch.classes}),
+              read.given<int32_t>(SOFTTARGET_FIELD(table, visits), kInt32, {samples}), samples,
+              label_check(read, table, samples)};
+  return to;
 }
 
-inline SampledForward sampled_pass(py::handle batch, py::handle table, py::handle rule,
-                                   py::handle seeds, py::handle pending, py::handle outputs) {
-  return {forward(batch, rule, !pending.is_none(), outputs), sampled_table(table),
-          address<int64_t>(seeds), updates(pending)};
+inline SampledForward sampled_pass(py::handle batch, py::handle rows, py::handle rule,
+                                   py::handle pending, py::handle outputs) {
+  const Reader read(SOFTTARGET_FIELD(batch, logits));
+  SampledForward to = {forward(read, batch, rule, !pending.is_none(), outputs), {}, {}, {}};
+  const int count = to.batch.rows;
+  to.table = draws_and_visits(read, rows, count);
+  to.table.check.labels = labels(read, rows, to.table.samples);
+  to.seeds = to.batch.samples;
+  to.batch.samples = read.own<int64_t>(SOFTTARGET_FIELD(rows, positions), kInt64, {count});
+  to.updates = updates(read, pending, count, to.table.draws);
+  return to;
 }
 
 inline Commit commit(py::handle samples, py::handle pending, py::handle table) {
-  return {address<int64_t>(samples), static_cast<int>(view_of(samples).shape[0]), updates(pending),
-          sampled_table(table)};
-}
-
-inline Transposition transposition(py::handle from, py::handle to) {
-  const TensorView view = view_of(from);
-  return {address<void>(view),
-          address<void>(to),
-          static_cast<int>(view.shape[0]),
-          static_cast<int>(view.shape[1]),
-          static_cast<int>(view.shape[2]),
-          dtype(view)};
+  const Reader read(samples);
+  require(read.first.dimensions == 1 && read.first.shape[0] <= kMaxSize);
+  Commit to = {};
+  to.rows = static_cast<int>(read.first.shape[0]);
+  to.samples = read.own<int64_t>(samples, kInt64, {to.rows});
+  to.table = draws_and_visits(read, table, to.rows);
+  to.table.check = label_check(read, table, to.table.samples);
+  to.updates = updates(read, pending, to.rows, to.table.draws);
+  return to;
 }
 
 inline Backward backward(py::handle gradient, py::handle factors, py::handle upstream,
                          py::handle result) {
-  const TensorView from = view_of(gradient), scale = view_of(upstream), into = view_of(result);
+  const Reader read(gradient);
+  const TensorView into = view_of(result), scale = view_of(upstream);
   Backward to = {};
-  to.gradient = address<void>(from);
-  to.scale = address<float>(factors);
-  to.upstream = address<void>(scale);
-  to.result = address<void>(into);
-  to.rows = static_cast<int>(from.shape[0]);
-  to.classes = static_cast<int>(from.shape[1]);
+  to.row_stride = row_stride(read.first);
+  to.rows = static_cast<int>(read.first.shape[0]);
+  to.classes = static_cast<int>(read.first.shape[1]);
   to.dtype = dtype(into);
+  require(read.first.type == gradient_type(into));
+  to.gradient = read.first.address<void>();
+  to.result = read.like_first(result, into.type);
+  to.scale = read.given<float>(factors, kFloat32, {2, to.rows});
   to.upstream_dtype = dtype(scale);
-  to.upstream_is_per_row = scale.dimensions == 1;
-  to.row_stride = row_stride(from);
+  to.upstream_is_per_row = scale.dimensions != 0;
+  to.upstream = to.upstream_is_per_row ? read.given<void>(upstream, scale.type, {to.rows})
+                                       : read.given<void>(upstream, scale.type, {});
   return to;
+}
+
+inline Transposition transposition(py::handle from, py::handle to) {
+  const Reader read(from);
+  require(read.first.dimensions == 3 && read.first.is_contiguous());
+  const int64_t matrices = read.first.shape[0], rows = read.first.shape[1],
+                columns = read.first.shape[2];
+  require(matrices * std::max(rows, columns) <= kMaxSize);
+  return {
+      read.first.address<void>(), read.own<void>(to, read.first.type, {matrices, columns, rows}),
+      static_cast<int>(matrices), static_cast<int>(rows),
+      static_cast<int>(columns),  dtype(read.first)};
 }
 
 }  // namespace softtarget::from_python

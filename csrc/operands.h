@@ -1,5 +1,6 @@
-// What the kernels take. softtarget_ext/_operands.py describes each field, and Python has checked
-// every shape, type and device: only the values of labels, samples and draws are left to check.
+// What the kernels take. softtarget_ext/_operands.py describes each field, and from_python.h has
+// checked every shape, type and device: only the values of labels, samples and draws are left to
+// check.
 #pragma once
 
 #include <cstdint>

@@ -5,8 +5,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <cstdint>
-#include <initializer_list>
 
 // A Python string, interned once.
 #define SOFTTARGET_NAME(name)                                            \
@@ -31,7 +31,12 @@ struct ElementType {
 constexpr ElementType kInt32 = {0, 32, 1}, kInt64 = {0, 64, 1}, kFloat32 = {2, 32, 1},
                       kFloat16 = {2, 16, 1}, kBFloat16 = {4, 16, 1};
 
-constexpr int32_t kCpu = 1;  // DLDeviceType
+// Thrown for an operand that a kernel cannot take.
+struct Unfit {};
+
+inline void require(bool condition) {
+  if (!condition) throw Unfit{};
+}
 
 // DLTensor. It is valid while its tensor lives and is not resized.
 struct TensorView {
@@ -43,10 +48,17 @@ struct TensorView {
   const int64_t* strides;  // in elements
   uint64_t byte_offset;
 
+  template <typename T>
+  T* address() const {
+    return reinterpret_cast<T*>(static_cast<char*>(data) + byte_offset);
+  }
+
+  bool is_empty() const { return std::count(shape, shape + dimensions, 0) > 0; }
+
   bool is_contiguous() const {
     int64_t expected = 1;
-    for (int at = dimensions - 1; strides && at >= 0; expected *= shape[at--]) {
-      if (shape[at] != 1 && strides[at] != expected) return false;
+    for (int at = dimensions - 1; at >= 0; expected *= shape[at--]) {
+      if (shape[at] != 1 && strides[at] != expected) return is_empty();
     }
     return true;
   }
@@ -62,8 +74,7 @@ struct Torch {
 
   py::object tensor_type = py::module_::import("torch").attr("Tensor");
   // Looked up once, since a small batch's call would notice.
-  py::object is_autocast_enabled = py::module_::import("torch").attr("is_autocast_enabled"),
-             is_neg = tensor_type.attr("is_neg"), new_empty = tensor_type.attr("new_empty"),
+  py::object is_neg = tensor_type.attr("is_neg"), new_empty = tensor_type.attr("new_empty"),
              storage_offset = tensor_type.attr("storage_offset"),
              untyped_storage = tensor_type.attr("untyped_storage");
   const ExchangeApi* api = py::capsule(tensor_type.attr("__dlpack_c_exchange_api__"));
@@ -79,9 +90,37 @@ struct Torch {
 };
 
 inline TensorView view_of(py::handle tensor) {
+  const Torch& torch = Torch::get();
+  require(
+      PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())));
   TensorView view;
-  if (Torch::get().api->view(tensor.ptr(), &view) != 0) throw py::error_already_set();
+  if (torch.api->view(tensor.ptr(), &view) != 0) {  // sparse, meta, batched and so on
+    PyErr_Clear();
+    throw Unfit{};
+  }
+  require(view.data || view.is_empty());
   return view;
+}
+
+inline py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// What DLPack does not show: a lazy negation, and storage that has been freed or cut short.
+inline bool is_in_memory(py::handle tensor, const TensorView& view) {
+  if (view.is_empty()) return true;
+  const Torch& torch = Torch::get();
+  const auto call = [&](py::handle method) {
+    return checked(PyObject_CallOneArg(method.ptr(), tensor.ptr()));
+  };
+  if (call(torch.is_neg).ptr() != Py_False) return false;
+  int64_t last = PyLong_AsLongLong(call(torch.storage_offset).ptr());
+  for (int at = 0; at < view.dimensions; ++at) last += (view.shape[at] - 1) * view.strides[at];
+  const py::object storage = call(torch.untyped_storage);
+  const py::object bytes =
+      checked(PyObject_CallMethodNoArgs(storage.ptr(), SOFTTARGET_NAME(nbytes).ptr()));
+  return (last + 1) * (view.type.bits / 8) <= PyLong_AsLongLong(bytes.ptr());
 }
 
 }  // namespace softtarget

@@ -1,4 +1,4 @@
-"""The checks that stand between a caller and the kernels' raw pointers."""
+"""Refusals of operands and of situations that the kernels cannot take, each with its cause."""
 
 from typing import Any
 
@@ -10,13 +10,16 @@ from ._operands import (
     MAX_DRAWS,
     Batch,
     DenseTensors,
-    GatheredTensors,
+    Outputs,
     Rule,
     SampledTensors,
+    TableRows,
     TableTensors,
     Updates,
     arithmetic_dtype,
+    gradient_dtype,
 )
+from ._options import Options
 
 _LOGIT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -58,11 +61,17 @@ def check_weight(weight: Tensor, classes: int) -> None:
         )
 
 
-def check_operands(batch: Batch, table: TableTensors, rule: Rule) -> None:
-    """Refuse any shape, type, device or strides that a kernel could not take. Reads no values."""
+def check_operands(
+    batch: Batch, table: TableTensors | TableRows, rule: Rule, outputs: Outputs | None = None
+) -> None:
+    """Refuse any shape, type, device, strides or memory that a pass could not take.
+
+    It reads no values. ``csrc/from_python.h`` accepts the same operands in a fraction of the time.
+    """
     logits, target, samples = batch
     check_logit_dtype(logits)
-    if logits.dim() != 2 or not logits.is_contiguous():
+    is_matrix = logits.dim() == 2 and (logits.is_contiguous() or isinstance(table, TableRows))
+    if not (is_matrix and _have_same_rows(logits, logits if outputs is None else outputs.gradient)):
         raise ValueError(f"logits must be contiguous [rows, classes], got {list(logits.shape)}")
     rows, classes = logits.shape
     # Kernels number rows and classes in 32 bits, with room to step past the end.
@@ -73,13 +82,13 @@ def check_operands(batch: Batch, table: TableTensors, rule: Rule) -> None:
     if isinstance(table, DenseTensors):
         num_samples = _check_ema(table.ema, classes, device)
     else:
-        num_samples = _check_drawn(table.drawn, device)
+        num_samples = _check_drawn(table.drawn, rows, device)
         if classes == 0:
             raise ValueError("input has 0 classes, and must have at least 1")
     _check_counts(table, num_samples, device)
-    if isinstance(table, GatheredTensors):
-        _check_tensor("seeds", table.seeds, torch.int64, (num_samples,), device)
     _check_tensor("index", samples, torch.int64, (rows,), device)
+    if isinstance(table, TableRows):
+        _check_tensor("positions", table.positions, torch.int64, (rows,), device)
     _check_tensor("rates", rule.rates, torch.float32, (2,), device)
     if target is not None and target.is_floating_point():
         _check_tensor("target", target, arithmetic_dtype(logits), (rows, classes), device)
@@ -87,12 +96,13 @@ def check_operands(batch: Batch, table: TableTensors, rule: Rule) -> None:
         _check_tensor("target", target, torch.int64, (rows,), device)
     if rule.weight is not None:
         _check_tensor("weight", rule.weight, arithmetic_dtype(logits), (classes,), device)
+    _check_in_memory("input", logits)
 
 
 def check_updates(samples: Tensor, updates: Updates, table: SampledTensors) -> None:
     """The same for a commit."""
     device, rows = samples.device, samples.numel()
-    _check_counts(table, _check_drawn(table.drawn, device), device)
+    _check_counts(table, _check_drawn(table.drawn, rows, device), device)
     _check_tensor("index", samples, torch.int64, (rows,), device)
     _check_tensor("new_drawn", updates.drawn, torch.int32, (rows, table.drawn.shape[1]), device)
     _check_tensor("new_visits", updates.visits, torch.int32, (rows,), device)
@@ -100,11 +110,40 @@ def check_updates(samples: Tensor, updates: Updates, table: SampledTensors) -> N
         _check_tensor("new_labels", updates.labels, torch.int32, (rows,), device)
 
 
-def _check_counts(table: TableTensors, num_samples: int, device: torch.device) -> None:
+def suits_backward(gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> bool:
+    """Autograd may bring an upstream with no plain memory, and hooks may repack saved tensors."""
+    return (
+        all(_is_in_memory(each) for each in (gradient, factors, upstream, result))
+        and gradient.dtype is gradient_dtype(result)
+        and factors.dtype is arithmetic_dtype(result)
+        and upstream.dtype in (*_LOGIT_DTYPES[:3], factors.dtype)
+        and gradient.device == factors.device == upstream.device
+        and gradient.dim() == 2
+        and gradient.shape == result.shape
+        and _have_same_rows(gradient, result)
+        and factors.shape == (2, len(gradient))
+        and upstream.shape in ((), gradient.shape[:1])
+        and factors.is_contiguous()
+        and upstream.is_contiguous()
+    )
+
+
+def _have_same_rows(first: Tensor, second: Tensor) -> bool:
+    """Whether two matrices have contiguous rows that do not overlap, equally far apart."""
+    if first.is_contiguous() and second.is_contiguous():
+        return True
+    stride, step = first.stride()
+    classes = first.shape[1]
+    return second.stride() == (stride, step) and (step == 1 or classes == 1) and stride >= classes
+
+
+def _check_counts(table: TableTensors | TableRows, num_samples: int, device: torch.device) -> None:
     _check_tensor("visits", table.visits, torch.int32, (num_samples,), device)
-    if table.labels is not None or table.label_changes is not None:
+    changes = None if isinstance(table, TableRows) else table.label_changes
+    if table.labels is not None or changes is not None:
         _check_tensor("labels", table.labels, torch.int32, (num_samples,), device)
-        _check_tensor("label_changes", table.label_changes, torch.int64, (4,), device)
+    if table.labels is not None and not isinstance(table, TableRows):
+        _check_tensor("label_changes", changes, torch.int64, (4,), device)
 
 
 def _check_ema(ema: Tensor, classes: int, device: torch.device) -> int:
@@ -118,9 +157,9 @@ def _check_ema(ema: Tensor, classes: int, device: torch.device) -> int:
     return shape[0]
 
 
-def _check_drawn(drawn: Tensor, device: torch.device) -> int:
+def _check_drawn(drawn: Tensor, rows: int, device: torch.device) -> int:
     shape = drawn.shape
-    if len(shape) != 2 or 0 in shape or shape[1] > MAX_DRAWS:
+    if len(shape) != 2 or (rows and not shape[0]) or not 1 <= shape[1] <= MAX_DRAWS:
         raise ValueError(
             f"drawn must have shape [num_samples, draws] with 1 to {MAX_DRAWS} draws, "
             f"got {list(shape)}"
@@ -144,26 +183,25 @@ def _check_tensor(
         raise ValueError(f"{name} must be on the input's device, {device}, got {tensor.device}")
     if not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
+    _check_in_memory(name, tensor)
 
 
-def check_in_memory(*tensors: Tensor | None) -> None:
-    """Refuse contiguous tensors whose values are not the bytes at their address."""
-    for tensor in tensors:
-        if tensor is not None and not is_in_memory(tensor):
-            raise TypeError(
-                "every operand must be a plain tensor with its values in memory, got a "
-                f"{type(tensor).__name__} of shape {list(tensor.shape)} that is a wrapper, "
-                "is negated lazily, or has had its storage freed"
-            )
+def _check_in_memory(name: str, tensor: Tensor) -> None:
+    if not (tensor.is_meta or isinstance(tensor, _compat.FakeTensor) or _is_in_memory(tensor)):
+        raise TypeError(
+            f"{name} must be a plain tensor with its values in memory, got a "
+            f"{type(tensor).__name__} of shape {list(tensor.shape)} that is a wrapper, "
+            "is negated lazily, or has had its storage freed"
+        )
 
 
-def is_in_memory(tensor: Tensor) -> bool:
-    """Whether a kernel can read a contiguous tensor through its address."""
-    size = tensor.nbytes
-    storage = tensor.untyped_storage()
-    start = tensor.data_ptr()
-    fits = start and tensor.storage_offset() * tensor.itemsize + size <= storage.nbytes()
-    return not size or (bool(fits) and not tensor.is_neg())
+def _is_in_memory(tensor: Tensor) -> bool:
+    """Whether a kernel can read the tensor through its address."""
+    if tensor.layout is not torch.strided or not _compat.has_storage(tensor):
+        return False
+    if not tensor.numel():
+        return True
+    return bool(tensor.data_ptr()) and _fits_storage(tensor) and not tensor.is_neg()
 
 
 def check_not_freed(name: str, tensor: Tensor) -> None:
@@ -172,10 +210,43 @@ def check_not_freed(name: str, tensor: Tensor) -> None:
         return
     if tensor.is_meta or not tensor.numel() or not _compat.has_storage(tensor):
         return
-    spans = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in spans)
-    if (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+    if not _fits_storage(tensor):
         raise TypeError(f"{name} must have its values in memory, but its storage has been freed")
+
+
+def _fits_storage(tensor: Tensor) -> bool:
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
+        spans = zip(tensor.shape, tensor.stride(), strict=True)
+        last = sum((size - 1) * stride for size, stride in spans)
+    size = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    return bool(size <= tensor.untyped_storage().nbytes())
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on ``device`` is being captured in a CUDA graph."""
+    if device.type != "cuda" or torch.compiler.is_compiling():
+        return False
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_recomputation() -> None:
+    """Call it inside an operator: in traced Python it would break the graph."""
+    if _compat.is_in_backward():
+        raise RuntimeError(
+            "the SoftTarget loss was run again during backward, when its table has moved on. "
+            "Keep the loss outside activation checkpointing, and outside a region compiled with "
+            "an activation_memory_budget below 1."
+        )
+
+
+def refuse_function_transforms() -> None:
+    if _compat.is_functorch_active():
+        raise RuntimeError(
+            "the SoftTarget loss updates its table, so it cannot run under torch.func (functorch) "
+            "transforms such as grad and vmap. Use torch.autograd, or pass criterion.targets(...) "
+            "to F.cross_entropy"
+        )
 
 
 def counted_rows(batch: Batch, ignore_index: int) -> Tensor:
@@ -222,17 +293,14 @@ def check_old_rows(rows: Tensor, num_samples: int) -> None:
         )
 
 
-def check_draws(
-    table: SampledTensors, samples: Tensor, classes: int, burn_in: int, seeds: Tensor | None = None
-) -> None:
-    """Raise what the CPU kernel raises if these samples' rows are damaged. Waits for the device.
-
-    ``seeds`` are their numbers, where ``table`` holds rows gathered from a larger one.
-    """
-    numbers = samples if seeds is None else seeds
-    drawn, visits = table.drawn[samples], table.visits[samples]
+def check_table_rows(batch: Batch, rows: TableRows, options: Options) -> None:
+    """Raise what the CPU kernel raises for rows out of range or damaged. Waits for the device."""
+    check_ranges(batch._replace(samples=rows.positions), len(rows.visits), options.ignore_index)
+    counted, classes = counted_rows(batch, options.ignore_index), batch.logits.shape[1]
+    drawn, visits = rows.drawn[rows.positions[counted]], rows.visits[rows.positions[counted]]
     is_outside = ((drawn < 0) | (drawn >= classes)).any(1)
-    for sample in numbers[(visits < 0) | (is_outside & (visits > burn_in))][:1].tolist():
+    is_damaged = (visits < 0) | (is_outside & (visits > options.burn_in))
+    for sample in batch.samples[counted][is_damaged][:1].tolist():
         raise IndexError(
             f"the table is damaged: sample {sample} has negative visits, or a draw that is out of "
             f"range for num_classes={classes}. Load a checkpoint, or call reset()"

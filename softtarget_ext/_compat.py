@@ -32,7 +32,6 @@ below_autograd = _private("torch._C._AutoDispatchBelowAutograd")
 extension_path: str = _private("torch._C.__file__")
 has_storage: Callable[[Tensor], bool] = _private("torch._C._has_storage")
 increment_version: Callable[[Sequence[Any]], None] = _private("torch._C._increment_version")
-is_zero_tensor: Callable[[Tensor], bool] = _private("torch.Tensor._is_zerotensor")
 is_functorch_active: Callable[[], bool] = _private("torch._C._are_functorch_transforms_active")
 is_graph_retained: Callable[[], bool] = _private(
     "torch._C._autograd._get_current_graph_task_keep_graph"
@@ -43,7 +42,6 @@ version_of: Callable[[Tensor], int] = _private("torch.Tensor._version").__get__
 _disable_dynamo = _private("torch._compile._disable_dynamo")
 _dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 _graph_task_id = _private("torch._C._current_graph_task_id")
-_is_dynamo_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _is_in_any_mode = _private("torch.utils._python_dispatch.is_in_torch_dispatch_mode")
 # torch 2.16 has no JIT tracer.
 _jit_trace = _private("torch._C._get_tracing_state") if hasattr(torch.jit, "trace") else bool
@@ -68,34 +66,6 @@ def is_intercepted() -> bool:
         torch.compiler.is_compiling()
         or _dispatch_modes()
         or _is_in_any_mode()  # pre-dispatch modes are not on the stack
-        or _jit_trace()
-    )
-
-
-def is_eager_with_gradients() -> bool:
-    """Whether gradients are on, and none of the states that this file detects holds.
-
-    This and the next function repeat those tests, since every usual call pays for each frame.
-    Compilers other than Dynamo show as a dispatch mode.
-    """
-    return _is_grad_enabled() and not (
-        _is_dynamo_compiling()
-        or _dispatch_modes()
-        or _is_in_any_mode()
-        or _jit_trace()
-        or is_functorch_active()
-        or _graph_task_id() != -1
-        or (_PIPELINE_STAGE in sys.modules and is_inferring_pipeline_shapes())
-    )
-
-
-def is_eager_without_gradients() -> bool:
-    """Whether gradients are off, as in a backward pass with no ``create_graph``, in eager code."""
-    return not (
-        _is_dynamo_compiling()
-        or _is_grad_enabled()
-        or _dispatch_modes()
-        or _is_in_any_mode()
         or _jit_trace()
     )
 

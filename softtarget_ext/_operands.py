@@ -14,9 +14,9 @@ NO_LABEL = -1
 class Batch(NamedTuple):
     """Contiguous rows, on the table's device."""
 
-    logits: Tensor  # [rows, classes]
+    logits: Tensor  # [rows, classes]. A sampled pass also takes rows with padding between them.
     target: Tensor | None  # int64 [rows], or probabilities [rows, classes]; None to observe
-    samples: Tensor  # int64 [rows]: the table row that each row belongs to
+    samples: Tensor  # int64 [rows]: each row's sample number
 
 
 class Rule(NamedTuple):
@@ -46,18 +46,19 @@ class SampledTensors(NamedTuple):
     label_changes: Tensor | None = None
 
 
-class GatheredTensors(NamedTuple):
-    """Rows copied out of a sampled table, which a call can use in place of that table."""
+TableTensors = DenseTensors | SampledTensors
+
+
+class TableRows(NamedTuple):
+    """A batch's rows of a sampled table: row ``r`` has row ``positions[r]`` of the other fields.
+
+    Those are the table's own tensors, to be read in place, or copies of the batch's rows.
+    """
 
     drawn: Tensor
     visits: Tensor
-    seeds: Tensor  # int64 [rows]: each row's sample number, which its draws are hashed from
-    labels: Tensor | None = None
-    label_changes: Tensor | None = None
-
-
-StoredTensors = DenseTensors | SampledTensors
-TableTensors = StoredTensors | GatheredTensors
+    labels: Tensor | None
+    positions: Tensor  # int64 [rows]
 
 
 class Updates(NamedTuple):

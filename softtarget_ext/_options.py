@@ -9,6 +9,7 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
+import torch
 from torch import Tensor
 
 INT32_MAX = 2**31 - 1
@@ -64,7 +65,7 @@ _SHARED = object()
 class Options(NamedTuple):
     """``SoftTargetLoss`` describes each. Make one with :func:`make_options`, which checks them.
 
-    ``beta`` and ``gamma`` are not here: they live in a tensor, which a graph does not freeze.
+    ``beta`` and ``gamma`` are not here: they are :class:`Rates`.
     """
 
     burn_in: Annotated[int, _between(0, INT32_MAX - 1), _SHARED] = 2
@@ -93,3 +94,39 @@ def make_options(**values: Any) -> Options:
 
 def with_option(options: Options, name: str, value: Any) -> Options:
     return options._replace(**{name: _CHECKS[name](name, value)})
+
+
+class Rates:
+    """``beta`` and ``gamma``, as Python numbers and as a tensor, which a graph does not freeze."""
+
+    tensor: Tensor
+
+    def __init__(self, beta: float, gamma: float, device: torch.device) -> None:
+        self.values = {
+            "beta": checked_fraction("beta", beta),
+            "gamma": checked_fraction("gamma", gamma),
+        }
+        self._place(device)
+
+    def assign(self, name: str, value: float) -> None:
+        """In place, so that compiled and captured graphs see the new value."""
+        self.values[name] = checked_fraction(name, value)
+        self.tensor[list(self.values).index(name)].fill_(self.values[name])
+
+    def move_to(self, device: torch.device) -> None:
+        if self.tensor.is_meta:
+            self._place(device)
+        else:  # a compiler would take a new tensor for a constant, and share it between criteria
+            self.tensor = moved(self.tensor, device)
+
+    def _place(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.tensor = torch.tensor([*self.values.values()], dtype=torch.float32, device=device)
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor`` on ``device``, fit for training even if it moves during inference."""
+    if torch.compiler.is_compiling():
+        return tensor.to(device)
+    with torch.inference_mode(False):
+        return tensor.to(device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ._checks import check_is_tensor
 from ._module.loss import SoftTargetLoss
 from ._ops.inputs import to_int64
-from ._tables.chunks import row_chunks
+from ._tables.saved_state import row_chunks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from ._checks import check_is_tensor
 from ._operands import DenseTensors, Rule, SampledTensors, TableTensors
-from ._ops.cross_entropy import (
-    fused_loss,
+from ._ops.inputs import Index, result_dtype, to_batch, to_weight
+from ._ops.loss import (
+    LocalTable,
     only_for_evaluation,
     plain_cross_entropy,
-    result_dtype,
     shaped_as_rows,
+    soft_target_loss,
 )
-from ._ops.inputs import Index, to_batch, to_weight
 from ._options import Options, checked_fraction, make_options
 
 __all__ = ["sampled_soft_target_cross_entropy", "soft_target_cross_entropy"]
@@ -132,7 +132,9 @@ def _loss(
     if not torch.is_grad_enabled() or input.is_meta:
         return only_for_evaluation(plain_cross_entropy(input, target, weight, options))
     batch = to_batch(input, target, index)
-    loss = fused_loss(batch, table, rule, bool(record), result_dtype(input, target))
+    loss = soft_target_loss(
+        batch, LocalTable(table), rule, bool(record), result_dtype(input, target)
+    )
     return shaped_as_rows(loss, input)
 
 

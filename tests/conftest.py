@@ -37,13 +37,22 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def fresh_choice(monkeypatch):
+    """``auto`` chooses, checks and warns as in a new process."""
+    monkeypatch.setattr(_backends, "_PASSED", set())
+    monkeypatch.setattr(_backends, "_FAILED", {})
+    _backends._warn_once.cache_clear()
+    _backends.resolve_on_device.cache_clear()
+    yield
+    _backends.resolve_on_device.cache_clear()
+
+
 @pytest.fixture(params=backend_parameters())
-def backend(request, monkeypatch):
+def backend(request, monkeypatch, fresh_choice):
     """Each back end in turn: pass ``.name`` as ``backend=``, and put tensors on ``.device``."""
     request.param.install(monkeypatch)
-    _backends.resolve_on_device.cache_clear()
-    yield request.param
-    _backends.resolve_on_device.cache_clear()
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from softtarget_ext import SoftTargetLoss
-from softtarget_ext._tables import chunks
+from softtarget_ext._tables import saved_state
 from softtarget_ext.diagnostics import (
     colabel_covariance,
     find_label_issues,
@@ -37,7 +37,7 @@ def criterion_with_averages(**options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("chunk_elements", [1, 7 * 30, 2**22])
 def test_covariance_follows_the_paper_however_it_is_chunked(dtype, chunk_elements, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", chunk_elements)
+    monkeypatch.setattr(saved_state, "CHUNK_ELEMENTS", chunk_elements)
     probabilities = torch.randn(7, 100).softmax(0).T.to(dtype)
     untouched = probabilities.clone()
     covariance = colabel_covariance(probabilities.requires_grad_())
@@ -53,7 +53,7 @@ def test_covariance_of_nearly_constant_predictions_keeps_its_digits():
 
 
 def test_covariance_makes_nothing_larger_than_a_chunk(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr(saved_state, "CHUNK_ELEMENTS", 100)
     probabilities, sizes = torch.randn(200, 5).softmax(1), []
 
     class RecordSizes(TorchDispatchMode):
@@ -185,7 +185,7 @@ def test_diagnostics_of_a_table_on_the_gpu():
 
 
 def test_a_sampled_table_is_read_as_the_dense_table_of_its_draws(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 7)
+    monkeypatch.setattr(saved_state, "CHUNK_ELEMENTS", 7)
     dense, sampled = criterion_with_averages(), SoftTargetLoss(5, 3, burn_in=1, draws=10)
     sampled.load_state_dict(dense.state_dict())
     dense.ema.copy_(sampled.averages(range(5)))
@@ -196,7 +196,7 @@ def test_a_sampled_table_is_read_as_the_dense_table_of_its_draws(monkeypatch):
 
 
 def test_ranking_a_large_sampled_table_takes_little_memory(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2**16)
+    monkeypatch.setattr(saved_state, "CHUNK_ELEMENTS", 2**16)
     criterion = SoftTargetLoss(1000, 10_000, draws=4, burn_in=0)
     criterion.visits.fill_(1)
     criterion.drawn[:] = torch.arange(1000)[:, None]

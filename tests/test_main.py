@@ -56,11 +56,11 @@ def test_a_gpu_is_checked_too(capsys):
 @pytest.mark.parametrize(
     ("spoil", "verdict"),
     [
-        (lambda table, outputs: outputs.loss.mul_(1.001), "MISMATCH .*: loss"),
-        (lambda table, outputs: outputs.loss.fill_(torch.nan), "MISMATCH .*: loss"),
-        (lambda table, outputs: outputs.gradient[2].neg_(), "MISMATCH .*: gradient"),
-        (lambda table, outputs: table.ema[2].add_(0.01), "MISMATCH .*: (loss|averages)"),
-        (lambda table, outputs: table.visits[1].add_(1), "MISMATCH .*: visits"),
+        (lambda table, outputs: outputs.loss.mul_(1.001), "FAILED .*: the loss"),
+        (lambda table, outputs: outputs.loss.fill_(torch.nan), "FAILED .*: the loss"),
+        (lambda table, outputs: outputs.gradient[2].neg_(), "FAILED .*: the gradient"),
+        (lambda table, outputs: table.ema[2].add_(0.01), "FAILED .*: the averages"),
+        (lambda table, outputs: table.visits[1].add_(1), "FAILED .*: the visits"),
         (lambda table, outputs: 1 / 0, "FAILED .*: ZeroDivisionError"),
     ],
 )
@@ -82,7 +82,7 @@ def test_a_back_end_that_draws_wrongly_fails(monkeypatch, capsys):
 
     monkeypatch.setitem(BACKENDS, "cpu", Spoiled())
     assert main([]) == 1
-    assert re.search("cpu +MISMATCH .* draws: averages", capsys.readouterr().out)
+    assert re.search("cpu +FAILED .* draws: the averages", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("is_broken", "label"), [(False, "cannot run"), (True, "FAILED")])

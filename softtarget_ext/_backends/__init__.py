@@ -6,10 +6,12 @@ import warnings
 import torch
 from torch import Tensor
 
-from .cpu import CpuBackend
-from .cuda import CudaBackend
-from .interface import Backend
+from .._checks import check_operands, is_capturing
+from .._operands import Batch, DenseTensors, Outputs, Rule, TableRows
+from .interface import Backend, Unavailable
+from .native import CpuBackend, CudaBackend
 from .reference import ReferenceBackend
+from .self_check import case_of, find_fault
 from .triton import TritonBackend
 
 # Best first.
@@ -19,6 +21,10 @@ BACKENDS: dict[str, Backend] = {
     "triton": TritonBackend(),
     "torch": ReferenceBackend(),
 }
+# What the self-check has found, for a back end on a device. It passes for one type of logits and
+# one kind of table at a time, and fails for all.
+_PASSED: set[tuple[str, torch.device, torch.dtype, type]] = set()
+_FAILED: dict[tuple[str, torch.device], Unavailable] = {}
 
 
 def available_backends(device: torch.device | str | int) -> list[str]:
@@ -27,8 +33,29 @@ def available_backends(device: torch.device | str | int) -> list[str]:
     return [name for name, backend in BACKENDS.items() if not backend.why_unavailable(device)]
 
 
-def select_backend(name: str, logits: Tensor) -> Backend:
-    return BACKENDS[resolve_backend(name, logits)]
+def backend_for_pass(
+    batch: Batch, table: DenseTensors | TableRows, rule: Rule, outputs: Outputs | None
+) -> Backend:
+    """The back end for these operands. One that ``auto`` picks must pass its self-check first."""
+    logits, asked = batch.logits, rule.options.backend
+    name = resolve_backend(asked, logits)
+    backend = BACKENDS[name]
+    if asked != "auto" or backend.self_check_classes is None:
+        return backend
+    device = logits.device
+    key = name, device, logits.dtype, type(table)
+    # The check waits for the device, which a capture forbids, so it is left to the next eager call.
+    if key in _PASSED or is_capturing(device):
+        return backend
+    check_operands(batch, table, rule)  # a caller's mistake is not the back end's fault
+    case = case_of(batch, table, rule, outputs)
+    for classes in sorted({*backend.self_check_classes, case.classes}):
+        if fault := find_fault(backend, case._replace(classes=classes)):
+            _FAILED[name, device] = Unavailable(f"it failed its self-check {fault}", is_broken=True)
+            resolve_on_device.cache_clear()
+            return backend_for_pass(batch, table, rule, outputs)
+    _PASSED.add(key)
+    return backend
 
 
 def resolve_backend(name: str, logits: Tensor) -> str:
@@ -57,7 +84,7 @@ def _best_on(device: torch.device) -> str:
     skipped = {}
     for name, backend in BACKENDS.items():
         if backend.device_type in (device.type, None):
-            unavailable = backend.why_unavailable(device)
+            unavailable = _FAILED.get((name, device)) or backend.why_unavailable(device)
             if unavailable is None:
                 break
             skipped[name] = unavailable
@@ -66,7 +93,11 @@ def _best_on(device: torch.device) -> str:
         for other, unavailable in skipped.items()
         if unavailable.is_broken or name == "torch"
     ]
-    if reasons:  # once, since the choice is cached
-        message = f"softtarget_ext uses its {name!r} back end on {device}. {'; '.join(reasons)}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if reasons:
+        _warn_once(f"softtarget_ext uses its {name!r} back end on {device}. {'; '.join(reasons)}")
     return name
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,33 +1,33 @@
-"""What a back end provides. Its operands have been checked, except for the values they hold."""
+"""What a back end provides."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
-
-# The fields of Outputs, and whether the label check may have counted a change.
-UsualResult = tuple[tuple[Tensor, Tensor, Tensor], bool]
+from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableRows, Updates
 
 
 class Unavailable(NamedTuple):
     """Why a back end cannot run."""
 
     reason: str
-    is_broken: bool = False  # it is installed and suits the device, and still does not load
+    is_broken: bool = False  # it is installed and suits the device, and still does not work
 
 
 class Backend(Protocol):
-    """In both passes, a batch with no target is observed, and ``outputs`` is written whole.
+    """Before it writes anything, a back end refuses what ``_checks.py`` refuses.
 
-    What a pass records has the same bits with or without ``outputs``, and whatever a row's
-    position in the batch or address in memory.
+    In both passes, a batch with no target is observed, and ``outputs`` is written whole. What a
+    pass records has the same bits with or without ``outputs``, and whatever a row's position in
+    the batch or address in memory.
     """
 
     # The type of device on which ``auto`` considers it; None for every type.
     device_type: str | None
+    # The class counts, besides the call's own, on which ``auto`` runs ``self_check.py`` before it
+    # trusts the back end. None for no check.
+    self_check_classes: tuple[int, ...] | None
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         """None if it can run on ``device``."""
@@ -40,17 +40,15 @@ class Backend(Protocol):
     def sampled_pass(
         self,
         batch: Batch,
-        table: SampledTensors,
+        table_rows: TableRows,
         rule: Rule,
-        seeds: Tensor,
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
-        """Visit each row independently, and leave the table unchanged.
+        """Visit each row independently, and leave ``table_rows`` unchanged.
 
-        It records if there are ``updates`` to write. ``seeds``, int64 ``[rows]``, are the sample
-        numbers that the draws are hashed from; they differ from ``batch.samples`` where ``table``
-        holds rows gathered from a larger one. ``outputs.gradient`` may be ``batch.logits`` itself.
+        It records if there are ``updates`` to write, and hashes the draws from ``batch.samples``.
+        ``outputs.gradient`` has the row stride of ``batch.logits``, and may be that very tensor.
         """
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
@@ -59,23 +57,9 @@ class Backend(Protocol):
         Those rows' samples are known to be in range. An update with ``NO_LABEL`` keeps the label.
         """
 
-    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
+    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> bool:
         """Write ``upstream * scale * gradient`` to ``result``, which may be ``gradient`` itself.
 
         ``upstream`` has the shape and type of the loss. Rows of scale 0 come out 0 whatever it is.
+        It gives False, with nothing written, for operands that fail ``suits_backward``.
         """
-
-    # Two shortcuts that check, allocate and run in one native call (``csrc/usual_call.h``). Their
-    # operands are unchecked. They may always decline, by returning None with nothing written.
-
-    @property
-    def usual_forward(self) -> Callable[..., UsualResult | None]:
-        """Takes logits, labels, samples, table, rates, weight, options and classes, and records."""
-
-    @property
-    def usual_backward(self) -> Callable[..., Tensor | None]:
-        """Takes logits, gradient, factors, upstream, and whether it may overwrite the gradient."""
-
-
-def decline(*operands: object) -> None:
-    """The shortcuts of a back end that has none."""

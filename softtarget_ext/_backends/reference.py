@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._checks import check_draws, check_ranges, counted_rows
+from .._checks import (
+    check_operands,
+    check_ranges,
+    check_table_rows,
+    check_updates,
+    counted_rows,
+    suits_backward,
+)
 from .._operands import (
     NO_LABEL,
     Batch,
@@ -14,11 +21,11 @@ from .._operands import (
     Outputs,
     Rule,
     SampledTensors,
+    TableRows,
     Updates,
     arithmetic_dtype,
 )
 from .._options import INT32_MAX
-from .interface import decline
 
 _LOW_32_BITS = 2**32 - 1
 
@@ -114,7 +121,7 @@ def scale_rows(gradient: Tensor, factors: Tensor, upstream: Tensor) -> Tensor:
 
 class ReferenceBackend:
     device_type: str | None = None
-    usual_forward = usual_backward = staticmethod(decline)
+    self_check_classes: tuple[int, ...] | None = None
 
     def why_unavailable(self, device: torch.device) -> None:
         return None
@@ -122,6 +129,7 @@ class ReferenceBackend:
     def dense_pass(
         self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
     ) -> None:
+        check_operands(batch, table, rule)
         check_ranges(batch, len(table.visits), rule.options.ignore_index)
         terms, labels = _terms_of(batch, rule), _labels_of(batch)
         t, confidence = torch.full_like(terms.p, torch.nan), terms.p.new_ones(len(labels))
@@ -143,20 +151,18 @@ class ReferenceBackend:
     def sampled_pass(
         self,
         batch: Batch,
-        table: SampledTensors,
+        table_rows: TableRows,
         rule: Rule,
-        seeds: Tensor,
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
+        check_operands(batch, table_rows, rule, outputs)
         options, classes = rule.options, batch.logits.shape[1]
-        check_ranges(batch, len(table.visits), options.ignore_index)
-        counted = counted_rows(batch, options.ignore_index)
-        check_draws(table, batch.samples[counted], classes, options.burn_in, seeds[counted])
+        check_table_rows(batch, table_rows, options)
         terms, labels = _terms_of(batch, rule), _labels_of(batch)
         rows = _visited_rows(batch, terms, rule)
-        samples = batch.samples[rows]
-        drawn, visits = table.drawn[samples], table.visits[samples]
+        positions = table_rows.positions[rows]
+        drawn, visits = table_rows.drawn[positions], table_rows.visits[positions]
         valid = drawn.where(visits[:, None] > options.burn_in, 0)
         ema = average_of_draws(valid, classes, terms.p.dtype)
         if batch.target is None:
@@ -166,7 +172,7 @@ class ReferenceBackend:
         if updates is not None:
             has_mass = (visit.new > 0).any(1, keepdim=True)  # a target of zeros has none
             average = visit.new.where(has_mass, terms.p[rows])
-            new = draw_systematically(average, seeds[rows], visit.visits, drawn.shape[1])
+            new = draw_systematically(average, batch.samples[rows], visit.visits, drawn.shape[1])
             updates.drawn[rows] = new.where(visit.is_due, drawn)
             updates.visits.zero_()[rows] = visit.visits
             if updates.labels is not None:
@@ -177,10 +183,13 @@ class ReferenceBackend:
             _write_outputs(batch, terms.log_p, t, confidence, rule, outputs)
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
+        check_updates(samples, updates, table)
         recorded = updates.visits.nonzero()[:, 0]
         samples, order = samples[recorded].sort(stable=True)
         rows = recorded[order]
-        is_first = torch.searchsorted(samples, samples) == torch.arange(len(rows)).to(rows)
+        is_first = torch.searchsorted(samples, samples) == torch.arange(
+            len(rows), device=rows.device
+        )
         table.drawn[samples[is_first]] = updates.drawn[rows[is_first]]
         table.visits[samples[is_first]] = updates.visits[rows[is_first]]
         if updates.labels is None or table.labels is None or table.label_changes is None:
@@ -189,8 +198,11 @@ class ReferenceBackend:
         _remember_labels(table, samples[is_first], labels[is_first])
         _report_changes(table.label_changes, samples, table.labels[samples], labels)
 
-    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
+    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> bool:
+        if not suits_backward(gradient, factors, upstream, result):
+            return False
         result.copy_(scale_rows(gradient, factors, upstream))
+        return True
 
 
 def _terms_of(batch: Batch, rule: Rule) -> _Terms:

@@ -27,7 +27,7 @@ from torch.utils.data import (
 )
 
 from .. import _compat
-from .._ops.visits import refuse_recomputation
+from .._checks import refuse_recomputation
 from .._warnings import warn
 from .dataset import fetch_items, is_map_style, sample_numbers, whole_dataset
 
@@ -166,7 +166,7 @@ class Tracker:
 
     def index_for(self, shape: tuple[int, ...], record: bool) -> Tensor:
         """The sample numbers for a training call that came without them."""
-        if _compat.is_eager_with_gradients():
+        if not (_compat.is_intercepted() or _compat.is_in_backward()):
             return self._use_batch(shape, record)
         if torch.compiler.is_compiling():
             _compat.graph_break(f"To compile SoftTargetLoss whole, {_USE_INDEX}.")

@@ -1,27 +1,78 @@
 """The module that takes the place of ``nn.CrossEntropyLoss``."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _compat
-from .._data.tracking import Loader, track
-from .._ops.inputs import Index
-from .._ops.linear.inputs import Head, to_head
-from .._options import make_options, with_option
-from .._ranks.peers import SHARD_NEEDS_SYNC
-from .._tables import make_table
-from . import calls, lookups
-from .pickling import PickledModule
-from .rates import Rates
-from .saving import SavedModule
-from .usual_call import eager_loss
+from .._checks import check_class_count, check_is_tensor, check_old_rows, check_weight
+from .._data.refresh import observe_loader
+from .._data.tracking import Loader, Tracker, track
+from .._operands import Rule
+from .._ops.inputs import Index, result_dtype, row_shape, to_batch, to_int64, to_rows, to_weight
+from .._ops.linear import holding, linear_loss, plain_linear_loss, to_head, to_labels, whole_logits
+from .._ops.loss import (
+    LocalTable,
+    TableAccess,
+    only_for_evaluation,
+    plain_cross_entropy,
+    shaped_as_rows,
+    soft_target_loss,
+)
+from .._ops.targets import blended_targets, read_averages, target_rows
+from .._options import Options, Rates, make_options, moved, with_option
+from .._ranks.exchange import LOSS, OBSERVE, READ
+from .._ranks.peers import SHARD_NEEDS_SYNC, Peers
+from .._tables.saved_state import check_saved_tensor, check_scalars, warn_of_improbable_averages
+from .._tables.tables import ShardedTable, Table, make_table
+from .migration import plain_data_of_format_1
+from .monitors import IdleMonitor, LabelMonitor
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_Result = TypeVar("_Result")
+_PICKLE_KEY = "_softtarget"
+_PRIVATE_OBJECTS = ("_options", "_rates", "_table", "_peers", "_tracker", "_label_monitor", "_idle")
+_OTHER_KIND = {
+    "ema": "a sampled table has no ema: read its averages with criterion.averages(index)",
+    "drawn": "a dense table has no drawn: build the criterion with draws, or read criterion.ema",
+}
 
 
-class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
+def _option(name: str) -> Any:
+    """An attribute for an option, whose new value is checked."""
+
+    def assign(criterion: "SoftTargetLoss", value: Any) -> None:
+        criterion._options = with_option(criterion._options, name, value)
+
+    return property(lambda criterion: getattr(criterion._options, name), assign)
+
+
+def _rate(name: str) -> Any:
+    """An attribute for ``beta`` or ``gamma``, whose new value needs no recompilation."""
+    return property(
+        lambda criterion: criterion._rates.values[name],
+        lambda criterion, value: criterion._rates.assign(name, value),
+    )
+
+
+def _table_tensor(field: str) -> Any:
+    """An attribute for one of the table's tensors."""
+
+    def assign(criterion: "SoftTargetLoss", tensor: Tensor) -> None:
+        getattr(criterion, field)  # raises for the other kind of table
+        criterion._table.assign(field, tensor)
+
+    return property(lambda criterion: criterion._table.public_tensor(field), assign)
+
+
+class SoftTargetLoss(nn.CrossEntropyLoss):
     """Cross-entropy against a blend of each sample's label and its averaged past predictions.
 
     The loss must know which sample each row is. Either let it watch the loader::
@@ -63,13 +114,25 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
         visits: Each sample's count of visits, int32 ``[num_samples]``.
     """
 
-    update_every: int
-    init: str
-    lagged: bool
-    online: bool
-    check_labels: bool
-    backend: str
-    sync: bool
+    beta: float = _rate("beta")
+    gamma: float = _rate("gamma")
+    update_every: int = _option("update_every")
+    ignore_index: int = _option("ignore_index")
+    reduction: str = _option("reduction")
+    label_smoothing: float = _option("label_smoothing")
+    init: str = _option("init")
+    lagged: bool = _option("lagged")
+    online: bool = _option("online")
+    check_labels: bool = _option("check_labels")
+    backend: str = _option("backend")
+    sync: bool = _option("sync")
+    # These are not buffers. DDP would overwrite buffers with rank 0's at every step, and
+    # .bfloat16() would round them until the averages stall.
+    ema: Tensor = _table_tensor("ema")
+    drawn: Tensor = _table_tensor("drawn")
+    visits: Tensor = _table_tensor("visits")
+    weight: Tensor | None
+    _refuses_other_keys = False  # during a strict load_state_dict
 
     def __init__(
         self,
@@ -112,8 +175,22 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
         if shard and not options.sync:
             raise ValueError(SHARD_NEEDS_SYNC)
         table = make_table(num_samples, num_classes, options.burn_in, draws, device, bool(shard))
-        super().__init__(options, Rates(beta, gamma, table.device), table, weight)
+        nn.Module.__init__(self)
+        self._set_up(options, Rates(beta, gamma, table.device), table)
+        self.register_buffer("weight", None)
+        self.weight = weight
         self.process_group = process_group
+
+    def _set_up(
+        self, options: Options, rates: Rates, table: Table, lost_group: bool = False
+    ) -> None:
+        self._options = options
+        self._rates = rates
+        self._table = table
+        self._peers = Peers(table, lost_group)
+        self._tracker = Tracker()
+        self._label_monitor = LabelMonitor()
+        self._idle = IdleMonitor()
 
     @classmethod
     def selc(
@@ -154,6 +231,31 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
         return cls(num_samples, num_classes, **options)
 
     @property
+    def num_samples(self) -> int:
+        """The table's number of rows; if it is sharded, over all ranks."""
+        return self._table.num_samples
+
+    @property
+    def num_classes(self) -> int:
+        """The model's number of outputs."""
+        return self._table.num_classes
+
+    @property
+    def draws(self) -> int | None:
+        """How many draws a sampled table keeps of each average; None for a dense table."""
+        return self._table.draws
+
+    @property
+    def shard(self) -> bool:
+        """Whether each rank keeps a part of the table. Read-only."""
+        return self._table.is_sharded
+
+    @property
+    def burn_in(self) -> int:
+        """Visits before a sample's average starts. Read-only: ``visits`` is counted against it."""
+        return self._options.burn_in
+
+    @property
     def process_group(self) -> "dist.ProcessGroup | None":
         """The ranks that share the table. A copy keeps it; after unpickling, assign it again."""
         return self._peers.group
@@ -174,9 +276,33 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
             record: ``False`` uses the table and leaves it unchanged, as a second pass over a
                 batch should.
         """
-        if record is True and type(input) is Tensor and _compat.is_eager_with_gradients():
-            return eager_loss(self, input, target, index)
-        return calls.logits_loss(self, input, target, index, bool(record))
+        check_is_tensor("input", input)
+        self._tracker.note_call()
+        rows = input.numel() // self._table.num_classes
+        if not (self.training and torch.is_grad_enabled()) or input.is_meta:
+            check_is_tensor("target", target)
+            loss = plain_cross_entropy(input, target, self.weight, self._options)
+            return self._after_evaluation(loss, rows, index)
+        call = LOSS if record and self._options.online else READ
+        loss = self._with_table(call, input, self._loss, input, target, index, call is LOSS)
+        self._after_training(rows, call is LOSS and index is None)
+        return shaped_as_rows(loss, input)
+
+    def _loss(
+        self,
+        table: TableAccess,
+        rule: Rule,
+        input: Tensor,
+        target: Tensor,
+        index: Index | None,
+        records: bool,
+    ) -> Tensor:
+        check_is_tensor("target", target)
+        if index is None:
+            index = self._tracker.index_for(row_shape(input), records)
+        batch = to_batch(input, target, index)
+        check_class_count(batch.logits.shape[1], self._table.num_classes)
+        return soft_target_loss(batch, table, rule, records, result_dtype(input, target))
 
     def linear(
         self,
@@ -201,11 +327,41 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
             target, index: Integer labels and sample numbers, each ``[...]``.
             record: As for a call of the loss.
         """
+        check_is_tensor("input", input)
+        self._tracker.note_call()
+        shape, options = tuple(input.shape[:-1]), self._options
+        operands = input, linear_weight, linear_bias, logit_scale, softcap
+        if not (self.training and torch.is_grad_enabled()) or input.is_meta:
+            head = to_head(*operands, self.num_classes)
+            loss = plain_linear_loss(head, to_labels(target, input), self.weight, options)
+            loss = self._after_evaluation(loss, math.prod(shape), index)
+        else:
+            call = LOSS if record and options.online else READ
+            loss = self._with_table(
+                call, input, self._linear_loss, operands, target, index, call is LOSS
+            )
+            self._after_training(math.prod(shape), call is LOSS and index is None)
+        return loss.view(shape) if options.reduction == "none" else loss
 
-        def make_head() -> Head:
-            return to_head(input, linear_weight, linear_bias, logit_scale, softcap)
-
-        return calls.head_loss(self, input, make_head, target, index, bool(record))
+    def _linear_loss(
+        self,
+        table: TableAccess,
+        rule: Rule,
+        operands: tuple[Tensor, Tensor, Tensor | None, float, float | None],
+        target: Tensor,
+        index: Index | None,
+        records: bool,
+    ) -> Tensor:
+        input, shape = operands[0], tuple(operands[0].shape[:-1])
+        head, labels = to_head(*operands, self.num_classes), to_labels(target, input)
+        if index is None:
+            index = self._tracker.index_for(shape, records)
+        samples = to_rows("index", index, "input", input, shape)
+        if self.draws is None:
+            logits = whole_logits(head, labels, rule.options.ignore_index)
+            return self._loss(table, rule, logits, labels, samples, records)
+        with holding(self._table.tensors):
+            return linear_loss(head, labels, samples, table, rule, records)
 
     def observe(self, input: Tensor, index: Index) -> None:
         """Fold the predictions for these samples into their averages, in any mode, with no loss.
@@ -213,7 +369,16 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
         The schedule does not apply: a sample with no average yet takes the prediction as its
         average and leaves burn-in.
         """
-        calls.observe(self, input, index)
+        check_is_tensor("input", input)
+        if input.is_meta:
+            to_batch(input, None, index)
+        else:
+            self._with_table(OBSERVE, input, self._observe, input, index)
+
+    def _observe(self, table: TableAccess, rule: Rule, input: Tensor, index: Index) -> None:
+        batch = to_batch(input, None, index)
+        check_class_count(batch.logits.shape[1], self.num_classes)
+        table.visit(batch, rule, True, None)
 
     def refresh(
         self,
@@ -230,7 +395,22 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
             forward: ``forward(model, batch) -> logits``, for batches whose first item is not the
                 model's one input.
         """
-        calls.refresh(self, self.observe, model, loader, forward)
+
+        def observe_all() -> None:
+            observe_loader(self.observe, model, loader, forward)
+
+        if not self._peers.share(self._table, self._options, records=True):
+            observe_all()
+            return
+        # A rank with no batch has no logits for its table to follow.
+        if self._table.device.type == "cpu" and isinstance(model, nn.Module):
+            self._move_to(next(model.parameters(), self._rates.tensor).device)
+        self._peers.refresh(
+            self._table,
+            observe_all,
+            lambda: self._table_and_rule(self._rates.tensor, records=True),
+            self._rates.values,
+        )
 
     def track(self, loader: Loader, *, lookahead: int = 0) -> Loader:
         """A copy of ``loader`` with the same batches, which tells this loss the samples in each.
@@ -251,7 +431,13 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
             A new float32 ``[*index.shape, num_classes]`` on the table's device, with zeros for a
             sample that has no average.
         """
-        return lookups.averages(self, index)
+        return self._with_table(READ, self._where_to_read(index), self._averages, index)
+
+    def _averages(self, table: TableAccess, rule: Rule, index: Index) -> Tensor:
+        samples = to_int64("index", index, rule.rates.device)
+        flat = to_rows("index", samples, "index", samples, samples.shape)
+        averages, _ = read_averages(table, flat, None, self.num_classes, rule.options)
+        return averages.view(*samples.shape, self.num_classes)
 
     def targets(self, target: Tensor, index: Index | None = None) -> Tensor:
         """The blended targets that a call with ``record=False`` would train on. Writes nothing.
@@ -265,7 +451,25 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
             float32 ``[*rows, num_classes]`` on the device of ``target``, with zeros for ignored
             rows. Class weights are not applied.
         """
-        return lookups.targets(self, target, index)
+        self._tracker.note_call()
+        if self._table.device.type == "meta" and isinstance(target, Tensor):
+            self._move_to(target.device)
+        blended = self._with_table(READ, self._where_to_read(target), self._targets, target, index)
+        if not _compat.is_intercepted():
+            self._note_offline(blended.numel() // self.num_classes)
+        return blended
+
+    def _targets(
+        self, table: TableAccess, rule: Rule, target: Tensor, index: Index | None
+    ) -> Tensor:
+        check_is_tensor("target", target)
+        rows, shape = target_rows(target, self.num_classes)
+        rows = rows.to(rule.rates.device)
+        if index is None:
+            index = self._tracker.index_for(shape, False)
+        samples = to_rows("index", index, "target", rows, shape)
+        blended = blended_targets(table, samples, rows, self.num_classes, rule)
+        return blended.view(*shape, self.num_classes).to(target.device)
 
     def reindex(self, rows: Index) -> None:
         """Follow a data set that has grown, shrunk or been reordered.
@@ -273,7 +477,16 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
         Sample ``j`` becomes what sample ``rows[j]`` was, or a new sample where that is -1, and
         ``num_samples`` becomes ``len(rows)``. Call it on every rank.
         """
-        lookups.reindex(self, rows)
+        table = self._table
+        self._report_label_changes()
+        if self._peers.share(table, self._options, records=False):
+            assert isinstance(table, ShardedTable)
+            self._peers.reindex(table, rows)
+        else:
+            old_rows = to_int64("rows", rows, table.device)
+            check_old_rows(old_rows, table.num_samples)
+            table.reindex(old_rows)
+        self._tracker.forget_samples()
 
     def reset(self) -> None:
         """Forget every average, visit and label. The table keeps its address, for CUDA graphs."""
@@ -283,12 +496,237 @@ class SoftTargetLoss(SavedModule, PickledModule, nn.CrossEntropyLoss):
         """:meth:`reset`, under the name by which code reinitialises a model's modules."""
         self.reset()
 
+    # What the calls above share.
+
+    def _with_table(
+        self, call: str, like: Tensor, method: Callable[..., _Result], *arguments: Any
+    ) -> _Result:
+        """``method(table, rule, *arguments)``, with the table on the device of ``like``."""
+        if self._peers.share(self._table, self._options, call is not READ):
+            return self._with_other_ranks(call, like, method, *arguments)
+        return method(*self._table_and_rule(like, call is not READ), *arguments)
+
+    @_compat.never_compiled
+    def _with_other_ranks(
+        self, call: str, like: Tensor, method: Callable[..., _Result], *arguments: Any
+    ) -> _Result:
+        """The same with an exchange for a table. Whatever raises in here raises on every rank."""
+        with self._peers.exchange(self._table, like.device) as exchange:
+            exchange.prepare_table()
+            table, rule = self._table_and_rule(like, call is not READ)
+            exchange.start(table, rule, self._rates.values, call)
+            result = method(exchange, rule, *arguments)
+        return result
+
+    def _table_and_rule(self, like: Tensor, records: bool) -> tuple[LocalTable, Rule]:
+        """Both on the device of ``like``, and the class weights in the type that goes with its."""
+        table, options, device = self._table, self._options, like.device
+        if device != table.device or device != self._rates.tensor.device:
+            self._move_to(device)
+        weight = self._buffers["weight"]  # as self.weight, without nn.Module's slow look-up
+        if weight is not None:
+            if weight.device != device:
+                weight = self._buffers["weight"] = moved(weight, device)
+            weight = to_weight(weight, like)
+        tensors = table.tensors
+        if not (records and options.check_labels):
+            tensors = tensors._replace(labels=None, label_changes=None)
+        return LocalTable(tensors), Rule(self._rates.tensor, weight, options)
+
+    def _where_to_read(self, argument: Any) -> Tensor:
+        """A tensor on the device where a call with no logits runs, which is the table's.
+
+        NCCL cannot send from the CPU, so a sharded table that is still there follows ``argument``.
+        """
+        device = self._table.device
+        if self.shard and device.type in ("cpu", "meta"):
+            device = argument.device if isinstance(argument, Tensor) else torch.device("cpu")
+        return torch.empty(0, dtype=torch.float32, device=device)
+
+    def _move_to(self, device: torch.device) -> None:
+        self._table.move_to(device)
+        self._rates.move_to(self._table.device)
+
+    def _after_training(self, rows: int, recorded_tracked_batch: bool) -> None:
+        if recorded_tracked_batch:
+            self._tracker.note_recorded()
+        if _compat.is_intercepted():
+            return
+        self._idle.note_training()
+        if not self._options.online:
+            self._note_offline(rows)
+        self._label_monitor.poll(self._table.tensors.label_changes)
+
+    def _after_evaluation(self, loss: Tensor, rows: int, index: Index | None) -> Tensor:
+        if self.training:
+            return loss if index is None else only_for_evaluation(loss)
+        if not torch.compiler.is_compiling():
+            self._idle.note_evaluation(loss, rows * self._peers.count(self._options), self._table)
+        return loss
+
+    def _note_offline(self, rows: int) -> None:
+        self._idle.note_offline(rows * self._peers.count(self._options), self._table)
+
+    def _report_label_changes(self) -> None:
+        self._label_monitor.read(self._table.tensors.label_changes)
+
+    # The conventions of nn.Module.
+
     def extra_repr(self) -> str:
-        table = (
+        table = [
             "num_samples",
             "num_classes",
             *["draws"] * bool(self.draws),
             *["shard"] * self.shard,
-        )
+        ]
         names = (*table, "beta", "gamma", "burn_in", "update_every")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def train(self, mode: bool = True) -> "Self":
+        if self.training and not mode:
+            self._report_label_changes()
+        return super().train(mode)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OTHER_KIND:
+            raise AttributeError(_OTHER_KIND[name])
+        # Distributed checkpoints and Transformers look each key of the state up as an attribute.
+        table = vars(self).get("_table")
+        if table is not None and (name in table.saved_fields or name in table.scalars()):
+            return table.state()[name]
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and value is not None:
+            check_weight(value, self.num_classes)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SoftTargetLoss":
+        # Take the device from .to(), .cuda() and the like, and never the type.
+        self._move_to(fn(self._table.tensors.visits.new_empty(0)).device)
+        probe = torch.empty(0, dtype=torch.int32, device="cpu")
+        if fn(probe) is probe and probe.is_shared():  # share_memory(), perhaps of a parent
+            self._table.share_memory()
+        nn.Module._apply(self, fn, recurse)
+        return self
+
+    def _replicate_for_data_parallel(self) -> "SoftTargetLoss":
+        if self.training:
+            raise RuntimeError(
+                "nn.DataParallel would record into copies of the table and throw them away: "
+                "keep the criterion outside the wrapped module, or use DistributedDataParallel"
+            )
+        replica: SoftTargetLoss = nn.Module._replicate_for_data_parallel(self)
+        return replica
+
+    # The table in state_dict, and in the libraries that save and load by its keys.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._report_label_changes()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, tensor in self._table.state().items():
+            destination[prefix + key] = self._peers.for_saving(tensor)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As in ``nn.Module``, except that a state that is refused changes nothing."""
+        # torch tells a module that every load is strict, and only decides after it has loaded.
+        self._refuses_other_keys = strict
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        finally:
+            del self._refuses_other_keys
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        rest = dict(state_dict)
+        keys = self._table.keys_to_load({key.removeprefix(prefix) for key in rest})
+        saved = {key: rest.pop(prefix + key) for key in keys if prefix + key in rest}
+        missing_keys.extend(prefix + key for key in keys if key not in saved)
+        weight = self.weight
+        try:
+            if saved:
+                self._table.check_state(saved)
+            if weight is not None and prefix + "weight" in rest:
+                check_weight(rest[prefix + "weight"], self.num_classes)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"cannot load the SoftTarget table {prefix}{keys[0]}: {error}")
+            return
+
+        weight_values, errors = None if weight is None else weight.clone(), len(error_msgs)
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        has_other_keys = bool(missing_keys or unexpected_keys)
+        if len(error_msgs) > errors or (has_other_keys and self._refuses_other_keys):
+            if weight is not None and weight_values is not None:
+                self._buffers["weight"] = weight
+                weight.detach().copy_(weight_values)
+        elif saved:
+            if "ema" in saved and self._options.init == "prediction":
+                warn_of_improbable_averages(saved["ema"], saved["visits"] > self.burn_in)
+            self._table.load(saved)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """As in ``nn.Module``, except that the table never becomes a parameter.
+
+        Transformers' ``from_pretrained`` loads a state by assigning a parameter to each key.
+        """
+        table = self._table
+        state = table.state()
+        if name not in state or param is None:
+            super().register_parameter(name, param)
+            return
+        try:
+            if name in table.saved_fields:
+                check_saved_tensor(name, param, table.num_classes)
+                table.assign(table.saved_fields[name], param.detach().to(state[name].dtype))
+            else:
+                check_scalars(state | {name: param}, [], table.scalars())
+        except ValueError as error:
+            raise RuntimeError(f"cannot load the SoftTarget table: {error}") from None
+
+    # Pickles and copies. A pickle holds plain data, and so does not name the private classes.
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        plain = self._table.to_plain() | {
+            "options": self._options._asdict(),
+            "rates": dict(self._rates.values),
+            "lost_group": self._peers.is_subgroup,
+        }
+        kept = {name: value for name, value in state.items() if name not in _PRIVATE_OBJECTS}
+        return kept | {_PICKLE_KEY: plain}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        plain = state.pop(_PICKLE_KEY, None) or plain_data_of_format_1(state)
+        nn.Module.__setstate__(self, state)
+        options = make_options(**plain["options"])
+        table = Table.from_plain(plain, options.burn_in)
+        rates = Rates(**plain["rates"], device=table.device)
+        self._set_up(options, rates, table, plain["lost_group"])
+
+    def __copy__(self) -> "SoftTargetLoss":
+        """It shares the table, and has options, rates and class weights of its own to assign."""
+        duplicate = type(self).__new__(type(self))
+        rates = Rates(**self._rates.values, device=self._rates.tensor.device)
+        vars(duplicate).update(
+            vars(self), _rates=rates, _buffers=dict(self._buffers), _peers=copy.copy(self._peers)
+        )
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SoftTargetLoss":
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        duplicate._peers.take_group_of(self._peers)  # which a pickle cannot hold
+        return duplicate

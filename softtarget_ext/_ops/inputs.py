@@ -8,65 +8,40 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._checks import check_is_tensor, check_logit_dtype, check_not_freed
+from .. import _compat
+from .._backends import BACKENDS, resolve_on_device
+from .._backends.native import CpuBackend
+from .._checks import check_is_tensor, check_logit_dtype, check_not_freed, is_capturing
 from .._operands import Batch, arithmetic_dtype
-from .transposition import transposed
 
 Index = Tensor | NDArray[Any] | Sequence[Any] | int
+
+# Below this, the transposing kernel's autograd function costs more than it saves.
+MIN_TRANSPOSED_ELEMENTS = 1 << 15
 
 
 def to_batch(input: Tensor, target: Tensor | None, index: Index) -> Batch:
     """Flatten any shape that ``F.cross_entropy`` takes to ``[rows, classes]``."""
-    if target is not None and isinstance(index, Tensor) and _is_ready(input, target, index):
-        return Batch(input, target, index)
     shape = row_shape(input)
     if target is not None:
         target = to_target(target, input, shape)
-        if target.requires_grad:
+        if target.dtype is torch.int64:
+            target = flatten("target", target)
+        elif target.requires_grad:
             raise ValueError(
                 "target requires a gradient, but the loss treats it as a constant: "
                 "pass target.detach()"
             )
-        if target.is_floating_point():
-            target = classes_last(target.to(arithmetic_dtype(input)))
         else:
-            target = flatten(target)
-    samples = to_samples(index, input.device)
+            target = classes_last("target", target.to(arithmetic_dtype(input)))
+    samples = to_int64("index", index, input.device)
     if samples.shape != shape:
-        raise ValueError(
-            f"index must have one entry for each row of input {list(input.shape)}, "
-            f"that is shape {list(shape)}, got {list(samples.shape)}"
-        )
-    check_not_freed("input", input)
-    return Batch(classes_last(input), target, flatten(samples))
-
-
-def to_samples(index: Index, device: torch.device, name: str = "index") -> Tensor:
-    """``index`` as an int64 tensor of the same shape on ``device``."""
-    samples = index if isinstance(index, Tensor) else _to_tensor(name, index)
-    check_is_tensor(name, samples)
-    return to_int64(name, samples, device)
-
-
-def _is_ready(input: Tensor, target: Tensor, index: Tensor) -> bool:
-    """The usual case, recognised quickly: at small batches Python's time is most of the step's."""
-    return (
-        not torch.compiler.is_compiling()  # the compiler cannot trace is_neg
-        and input.dim() == 2
-        and target.dtype is index.dtype is torch.int64
-        and target.shape == index.shape == (input.shape[0],)
-        and target.device == index.device == input.device
-        and index.layout is torch.strided
-        and input.is_contiguous()
-        and target.is_contiguous()
-        and index.is_contiguous()
-        and not (input.is_neg() or target.is_neg() or index.is_neg())
-    )
+        raise wrong_rows("index", samples, "input", input, shape)
+    return Batch(classes_last("input", input), target, flatten("index", samples))
 
 
 def row_shape(input: Tensor) -> tuple[int, ...]:
     """The shape of ``input`` without its class dimension."""
-    check_is_tensor("input", input)
     check_logit_dtype(input)
     shape = input.shape
     if len(shape) == 2:
@@ -78,7 +53,6 @@ def row_shape(input: Tensor) -> tuple[int, ...]:
 
 def to_target(target: Tensor, input: Tensor, shape: tuple[int, ...]) -> Tensor:
     """``target`` on the input's device: probabilities, or int64 labels of the given row shape."""
-    check_is_tensor("target", target)
     if target.is_floating_point():
         if target.shape != input.shape:
             raise ValueError(
@@ -91,10 +65,7 @@ def to_target(target: Tensor, input: Tensor, shape: tuple[int, ...]) -> Tensor:
         return labels
     if not shape and labels.shape == (1,):  # F.cross_entropy allows this beside an input of [C]
         return labels[0]
-    raise ValueError(
-        f"target must have one label for each row of input {list(input.shape)}, "
-        f"that is shape {list(shape)}, got {list(labels.shape)}"
-    )
+    raise wrong_rows("target", labels, "input", input, shape)
 
 
 def to_weight(weight: Tensor | None, input: Tensor) -> Tensor | None:
@@ -106,8 +77,80 @@ def to_weight(weight: Tensor | None, input: Tensor) -> Tensor | None:
         raise ValueError(
             "weight requires a gradient, but the loss treats it as a constant: pass weight.detach()"
         )
-    weight = _to_device("weight", weight, input.device)
-    return weight.to(arithmetic_dtype(input)).contiguous().resolve_neg()
+    if weight.device != input.device or weight.dtype is not arithmetic_dtype(input):
+        weight = _to_device("weight", weight, input.device).to(arithmetic_dtype(input))
+    return _contiguous("weight", weight)
+
+
+def to_int64(name: str, values: Index, device: torch.device) -> Tensor:
+    """``values`` as an int64 tensor of the same shape on ``device``."""
+    if not isinstance(values, Tensor):
+        values = _to_tensor(name, values)
+    check_is_tensor(name, values)
+    dtype = values.dtype
+    if dtype is torch.int64 and values.device == device:
+        return values
+    check_not_freed(name, values)
+    if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+        raise TypeError(f"{name} must hold integers, got {dtype}")
+    if device.type != "cuda" or not values.is_cpu or torch.compiler.is_compiling():
+        return values.to(device, torch.int64)
+    _refuse_copy_during_capture(name, values, device)
+    # Through a pinned copy of our own: the host does not wait, and the caller may reuse theirs.
+    staged = torch.empty_like(values, dtype=torch.int64, pin_memory=True).copy_(values)
+    return staged.to(device, non_blocking=True)
+
+
+def to_rows(name: str, values: Index, owner: str, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """int64 ``[rows]`` on the device of ``like``, from an integer for each of its rows."""
+    integers = to_int64(name, values, like.device)
+    if integers.shape != shape:
+        raise wrong_rows(name, integers, owner, like, shape)
+    check_not_freed(name, integers)
+    return flatten(name, integers)
+
+
+def wrong_rows(
+    name: str, values: Tensor, owner: str, like: Tensor, shape: tuple[int, ...]
+) -> ValueError:
+    return ValueError(
+        f"{name} must have one entry for each row of {owner} {list(like.shape)}, "
+        f"that is shape {list(shape)}, got {list(values.shape)}"
+    )
+
+
+def flatten(name: str, values: Tensor) -> Tensor:
+    values = _contiguous(name, values)
+    return values if values.dim() == 1 else values.view(-1)
+
+
+def classes_last(name: str, scores: Tensor) -> Tensor:
+    """Contiguous ``[rows, classes]``."""
+    dimensions = scores.dim()
+    if dimensions == 2:
+        return _contiguous(name, scores)
+    check_not_freed(name, scores)
+    if dimensions > 2 and scores.is_cpu and scores.is_contiguous():
+        return _transposed(scores.flatten(2)).flatten(0, 1)
+    rows = scores[None] if dimensions == 1 else scores.movedim(1, -1).flatten(0, -2)
+    return _contiguous(name, rows)
+
+
+def result_dtype(input: Tensor, target: Tensor) -> torch.dtype:
+    """The type that ``F.cross_entropy(input, target)`` has."""
+    dtype = input.dtype
+    if target.is_floating_point():
+        dtype = torch.promote_types(dtype, target.dtype)
+    if dtype.itemsize == 2 and not input.is_meta and torch.is_autocast_enabled(input.device.type):
+        return torch.float32
+    return dtype
+
+
+def _contiguous(name: str, tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        check_not_freed(name, tensor)
+        tensor = tensor.contiguous()
+    return tensor.resolve_neg()
 
 
 def _to_tensor(name: str, index: Index) -> Tensor:
@@ -119,21 +162,6 @@ def _to_tensor(name: str, index: Index) -> Tensor:
             f"{name} must be a tensor, array or list of integers, got {index!r:.80}"
         ) from error
     return samples if samples.numel() else samples.long()  # an empty list has no type of its own
-
-
-def to_int64(name: str, values: Tensor, device: torch.device) -> Tensor:
-    check_not_freed(name, values)
-    dtype = values.dtype
-    if dtype is torch.int64 and values.device == device:
-        return values
-    if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
-        raise TypeError(f"{name} must hold integers, got {dtype}")
-    if device.type != "cuda" or not values.is_cpu or torch.compiler.is_compiling():
-        return values.to(device, torch.int64)
-    _refuse_copy_during_capture(name, values, device)
-    # Through a pinned copy of our own: the host does not wait, and the caller may reuse theirs.
-    staged = torch.empty_like(values, dtype=torch.int64, pin_memory=True).copy_(values)
-    return staged.to(device, non_blocking=True)
 
 
 def _to_device(name: str, values: Tensor, device: torch.device) -> Tensor:
@@ -150,21 +178,26 @@ def _refuse_copy_during_capture(name: str, values: Tensor, device: torch.device)
         )
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether work on ``device`` is being captured in a CUDA graph."""
-    if device.type != "cuda" or torch.compiler.is_compiling():
-        return False
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def _transposed(matrices: Tensor) -> Tensor:
+    """A contiguous ``matrices.mT``. With few classes, torch's copy takes longer than the loss."""
+    is_plain = type(matrices) is Tensor and not (
+        _compat.is_intercepted() or _compat.is_functorch_active()
+    )
+    if is_plain and matrices.numel() >= MIN_TRANSPOSED_ELEMENTS:
+        result: Tensor = _Transpose.apply(matrices)
+        return result
+    return matrices.mT.contiguous().resolve_neg()
 
 
-def flatten(values: Tensor) -> Tensor:
-    return (values if values.dim() == 1 else values.reshape(-1)).contiguous().resolve_neg()
+class _Transpose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor) -> Tensor:
+        result = matrices.new_empty(matrices.mT.shape)
+        backend = BACKENDS[resolve_on_device("auto", matrices.device)]
+        if isinstance(backend, CpuBackend) and backend.transpose(matrices, result):
+            return result
+        return result.copy_(matrices.mT)
 
-
-def classes_last(scores: Tensor) -> Tensor:
-    if scores.dim() == 2:
-        return scores.contiguous().resolve_neg()
-    if scores.dim() > 2 and scores.is_cpu and scores.is_contiguous():
-        return transposed(scores.flatten(2)).flatten(0, 1)
-    rows = scores[None] if scores.dim() == 1 else scores.movedim(1, -1).flatten(0, -2)
-    return rows.contiguous().resolve_neg()
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return _transposed(upstream)

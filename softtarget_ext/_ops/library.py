@@ -19,11 +19,11 @@ OPTIONS_SCHEMA = ", ".join(
 checked_options = functools.lru_cache(maxsize=256)(make_options)
 
 
-def table_schema(kind: Any, is_written: bool) -> str:
-    """The arguments that hold a named tuple of a table's tensors."""
+def tensors_schema(kind: Any, is_written: bool = False, prefix: str = "") -> str:
+    """The arguments that hold the fields of a named tuple of tensors."""
     return ", ".join(
-        f"Tensor{f'({alias}!)' * is_written}{'?' * (name in kind._field_defaults)} {name}"
-        for alias, name in zip("abcdefgh", kind._fields, strict=False)
+        f"Tensor{f'({alias}!)' * is_written}{'?' * (hint is not Tensor)} {prefix}{name}"
+        for alias, (name, hint) in zip("abcdefgh", get_type_hints(kind).items(), strict=False)
     )
 
 

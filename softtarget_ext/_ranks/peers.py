@@ -1,28 +1,25 @@
-"""The ranks that share a table, and the calls that they make together."""
+"""The ranks that share a table: which calls are collectives, and the two that take several."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import _compat
-from .._backends import resolve_backend
-from .._operands import Batch, Rule, TableTensors
-from .._ops.visits import refuse_recomputation
-from .._options import SHARED_OPTIONS, Options
-from .._tables import ShardedTable, Table
-from .._tables.sharded import ALONE
-from . import dense, sampled, sharded
-from .call import Call
-from .collectives import Collectives
-from .history import History
+from .._checks import check_old_rows
+from .._operands import NO_LABEL, Rule
+from .._ops.inputs import Index, to_int64
+from .._ops.loss import LocalTable
+from .._options import Options
+from .._tables.tables import ALONE, ShardedTable, Table
+from .exchange import OBSERVE, REINDEX, History, checksum
+from .rows import DenseExchange, ReplicatedExchange, ShardedExchange
 
-_Result = TypeVar("_Result")
 SHARD_NEEDS_SYNC = "shard=True spreads one table over the ranks, so it needs sync=True"
+REINDEX_CHUNK_ROWS = 2**16
 _HAS_DISTRIBUTED = dist.is_available()
-_OBSERVE = "observe or refresh"
 _NOT_ONE_GRAPH = (
     "SoftTargetLoss exchanges batches of any size between ranks, which no graph can hold: "
     "call it outside the region compiled with fullgraph=True."
@@ -90,82 +87,69 @@ class Peers:
         is_shared = options.sync and not self._lost_group and self.exist()
         return dist.get_world_size(self._group) if is_shared else 1
 
-    @_compat.never_compiled
-    def run(
-        self,
-        table: Table,
-        rates: dict[str, float],
-        device: torch.device,
-        prepare: Callable[[], tuple[Any, TableTensors, Rule]],
-        compute: Callable[[Any, Any, Rule], _Result],
-        records: bool,
-    ) -> _Result:
-        """``compute(*prepare())``, as one process would run it on all ranks' rows in rank order."""
-        with self._call(table, device) as call:
-            with call.raising_together():
-                refuse_recomputation()
-                call.prepare_table()
-                batch, tensors, rule = prepare()
-                if isinstance(batch, Batch):  # refuse before any row is written
-                    resolve_backend(rule.options.backend, batch.logits)
-                name = "read" if not records else _OBSERVE if batch.target is None else "loss"
-                call.settings = _settings(name, table, rates, rule)
-            exchange = _exchange_for(table, records)
-            result: _Result = exchange(call, batch, tensors, rule, compute)
-            return result
+    def exchange(self, table: Table, device: torch.device) -> Any:
+        """The ``Exchange`` of one collective call."""
+        kind = DenseExchange if table.draws is None else ReplicatedExchange
+        return (ShardedExchange if table.is_sharded else kind)(
+            self._group, device, table, self._history
+        )
 
     def refresh(
         self,
         table: Table,
-        rates: dict[str, float],
         observe_all: Callable[[], None],
-        operands: Callable[[], tuple[TableTensors, Rule]],
+        local: Callable[[], tuple[LocalTable, Rule]],
+        rates: dict[str, float],
     ) -> None:
         """Run ``observe_all``, then join the other ranks' calls until they have finished too."""
-        with self._call(table, table.device) as call, call.raising_together():
-            call.prepare_table()
+        with self.exchange(table, table.device) as exchange:  # so that its errors reach them
+            exchange.prepare_table()
             observe_all()
-            tensors, rule = operands()
-            settings = _settings(_OBSERVE, table, rates, rule)
+            tensors, rule = local()
         while True:
-            with self._call(table, table.device) as call:
-                call.settings = settings
-                _exchange_for(table, records=True)(call, None, tensors, rule, None)
-            if not call.is_anyone_busy:
+            with self.exchange(table, table.device) as exchange:
+                exchange.start(tensors, rule, rates, OBSERVE)
+                exchange.join_without_rows(rule)
+            if not exchange.is_anyone_busy:
                 return
 
-    def reindex(self, table: Table, checked_rows: Callable[[torch.device], Tensor]) -> None:
-        """Move the samples of a sharded table to their new owners."""
+    def reindex(self, table: ShardedTable, rows: Index) -> None:
+        """Fetch this rank's new block a chunk at a time, and replace the old one at the end."""
+        with self.exchange(table, table.device) as exchange:
+            exchange.prepare_table()
+            old_rows = to_int64("rows", rows, torch.device("cpu"))  # as long as the whole table
+            check_old_rows(old_rows, table.num_samples)
+            settings = {
+                "call": REINDEX,
+                "the rows to reindex by": f"checksum {checksum(old_rows)}",
+                "num_samples": table.num_samples,
+            }
+            block, new = table.block(len(old_rows)), table.allocate(len(old_rows), table.device)
+        for start in range(0, table.block_size(len(old_rows)), REINDEX_CHUNK_ROWS):
+            chunk = slice(start, start + REINDEX_CHUNK_ROWS)
+            with self.exchange(table, table.device) as exchange:
+                exchange.local, exchange.settings = LocalTable(table.tensors), settings
+                old = old_rows[block.start : block.stop][chunk].to(table.device)
+                # A new sample is an ignored row.
+                fetched, _ = exchange.gather(old, old.clamp(max=0), Options(ignore_index=-1))
+            assert new.labels is not None
+            new[0][chunk], new.visits[chunk] = fetched.drawn, fetched.visits
+            new.labels[chunk] = fetched.labels.where(old >= 0, NO_LABEL)
+        table.replace_block(new, len(old_rows))
 
-        def new_call() -> sharded.ShardedCall:
-            return sharded.ShardedCall(Collectives(self._group, table.device), table, self._history)
+    def for_saving(self, tensor: Tensor) -> Tensor:
+        """One of the table's tensors, as ``state_dict`` holds it."""
+        # A DTensor is new already. Any operator may give it a cached mesh of the same ranks, but
+        # of another process group.
+        if hasattr(tensor, "placements"):
+            return tensor
+        if not (_HAS_DISTRIBUTED and dist.is_initialized() and dist.get_world_size() > 1):
+            return tensor.detach()
+        from .checkpoint import compared_when_saved  # slow to import
 
-        sharded.reindex(new_call, checked_rows)
-
-    def _call(self, table: Table, device: torch.device) -> Call:
-        kind = sharded.ShardedCall if isinstance(table, ShardedTable) else Call
-        return kind(Collectives(self._group, device), table, self._history)
+        return compared_when_saved(tensor.detach())
 
     def _current_group(self) -> "dist.ProcessGroup | None":
         """The group itself, even of one rank; None outside a distributed job."""
         self.exist()  # raises if the group is lost
         return (self._group or dist.group.WORLD) if dist.is_available() else None
-
-
-def _exchange_for(table: Table, records: bool) -> Callable[..., Any]:
-    if isinstance(table, ShardedTable):
-        return sharded.record if records else sharded.read
-    return dense.record if table.draws is None else sampled.record
-
-
-def _settings(call: str, table: Table, rates: dict[str, float], rule: Rule) -> dict[str, Any]:
-    return {
-        "call": call,
-        "num_samples": table.num_samples,
-        "num_classes": table.num_classes,
-        "draws": table.draws,
-        **rates,
-        **{name: getattr(rule.options, name) for name in SHARED_OPTIONS},
-        # Back ends round differently, and "auto" may not mean the same one on every machine.
-        "backend": resolve_backend(rule.options.backend, rule.rates),
-    }

@@ -1,6 +1,6 @@
 """Checks of a saved table. Each raises ``ValueError`` with the reason for refusing it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeGuard
 
 import torch
@@ -8,12 +8,19 @@ from torch import Tensor
 
 from .._operands import NO_LABEL
 from .._options import INT32_MAX
-from .chunks import row_chunks
+from .._warnings import warn
 
+CHUNK_ELEMENTS = 2**22
 _FORMATS = {
     1: "a dense table's: build the criterion without draws",
     2: "a sampled table's: build the criterion with the draws that it was saved with",
 }
+
+
+def row_chunks(rows: int, width: int) -> Iterator[slice]:
+    """Slices that cover a table a few rows at a time, so that temporaries stay small."""
+    size = max(1, CHUNK_ELEMENTS // max(1, width))
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
 def check_scalars(saved: Mapping[str, Any], keys: list[str], scalars: dict[str, int]) -> None:
@@ -62,6 +69,19 @@ def check_saved_tensor(key: str, tensor: Tensor, classes: int) -> None:
         return (whole == rows) & (whole >= least) & (whole <= most)
 
     _check_values(key, tensor, is_valid, f"integers from {least} to {most}")
+
+
+def warn_of_improbable_averages(ema: Tensor, has_average: Tensor) -> None:
+    """Not an error, since a run with ``init="label"`` and unnormalised targets writes such rows."""
+    if ema.is_meta:
+        return
+    sums = ema.detach().sum(1, dtype=torch.float32).where(has_average.to(ema.device), 1)
+    if at := first_invalid(sums, lambda chunk: (chunk - 1).abs() < 0.1):
+        warn(
+            f"row {at[0]} of the loaded ema sums to {sums[at[0]].item():.3g}, but an average of "
+            "predictions sums to 1. Unless you wrote that row yourself, the checkpoint is "
+            "damaged: load another, or call criterion.reset()"
+        )
 
 
 def first_invalid(tensor: Tensor, is_valid: Callable[[Tensor], Tensor]) -> list[int] | None:

@@ -19,16 +19,12 @@ from tests.support.batches import random_rows
 from tests.support.requirements import require
 from tests.support.tables import filled_criterion, table_unchanged
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+    pytest.mark.usefixtures("fresh_choice"),
+]
 FAULT = Unavailable("a library is missing", is_broken=True)
 ABSENT = Unavailable("it is not installed")
-
-
-@pytest.fixture(autouse=True)
-def fresh_choice():
-    _backends.resolve_on_device.cache_clear()
-    yield
-    _backends.resolve_on_device.cache_clear()
 
 
 def obstruct(monkeypatch, **reasons):
@@ -53,15 +49,12 @@ def test_a_build_made_with_nvcc_holds_the_cuda_kernels():
 @pytest.mark.parametrize(("name", "expected"), [("auto", "cpu"), ("torch", "torch")])
 def test_every_pass_runs_on_the_chosen_back_end(monkeypatch, name, expected):
     require(not native.unavailable, "the native module is not built")
-    spy = mock.Mock(wraps=BACKENDS[expected], device_type=BACKENDS[expected].device_type)
+    backend = BACKENDS[expected]
+    spy = mock.Mock(wraps=backend, device_type=backend.device_type, self_check_classes=None)
     monkeypatch.setitem(BACKENDS, expected, spy)
     criterion = filled_criterion(backend=name)
     logits, target, index = random_rows([4])
     criterion(logits.requires_grad_(), target, index).backward()
-    assert (spy.usual_forward.call_count, spy.usual_backward.call_count) == (1, 1)
-    spy.reset_mock()
-    spy.usual_forward.return_value = spy.usual_backward.return_value = None
-    criterion(logits, target, index).backward()
     criterion.observe(logits, index)
     assert (spy.dense_pass.call_count, spy.backward.call_count) == (2, 1)
 

@@ -5,7 +5,7 @@ import torch
 
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import BACKENDS, native
-from softtarget_ext._ops import transposition
+from softtarget_ext._ops import inputs
 from tests.support.backends import backend_parameters
 from tests.support.batches import FLOAT_TYPES, class_weights, loss_and_gradient, random_rows
 from tests.support.comparison import Comparison
@@ -90,7 +90,7 @@ def test_the_first_bad_row_of_many_blocks_is_named_and_nothing_is_written():
 def test_transposition(backend, dtype, shape):
     source = torch.randn(shape).to(dtype)
     result = source.new_empty(source.mT.shape)
-    BACKENDS["cpu"].transpose(source, result)
+    assert BACKENDS["cpu"].transpose(source, result)
     assert_identical(result, source.mT)
 
 
@@ -100,7 +100,7 @@ def test_images_give_the_same_bits_and_derivatives_through_the_kernel(monkeypatc
     target, index = torch.randint(3, (2, 5, 7)), torch.arange(70).view(2, 5, 7)
 
     def run(min_elements):
-        monkeypatch.setattr(transposition, "MIN_ELEMENTS", min_elements)
+        monkeypatch.setattr(inputs, "MIN_TRANSPOSED_ELEMENTS", min_elements)
         criterion = SoftTargetLoss(70, 3, burn_in=0)
         loss = criterion(scores, target, index)
         (plain,) = torch.autograd.grad(loss, scores, retain_graph=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from softtarget_ext import SoftTargetLoss, SoftTargetWarning
-from softtarget_ext._module.label_monitor import LabelMonitor
+from softtarget_ext._module.monitors import LabelMonitor
 from tests.support.batches import CLASSES, random_rows
 from tests.support.tables import each_table
 

@@ -223,17 +223,15 @@ def test_an_operand_on_the_cpu_is_never_frozen_into_a_cuda_graph(name):
             criterion(logits, **arguments)
 
 
-@pytest.mark.parametrize("method", ["usual_backward", "backward"])
-def test_backward_after_an_interrupted_backward_never_scales_twice(monkeypatch, method):
+def test_backward_after_an_interrupted_backward_never_scales_twice(monkeypatch):
     def interrupted(*operands):
         scale(*operands)
         raise KeyboardInterrupt
 
     rows = batch()
-    loss, scale = filled_criterion(backend="cpu")(*rows) / 4, getattr(BACKENDS["cpu"], method)
+    loss, scale = filled_criterion(backend="cpu")(*rows) / 4, BACKENDS["cpu"].backward
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(BACKENDS["cpu"], "usual_backward", lambda *operands: None)
-        patch.setattr(BACKENDS["cpu"], method, interrupted)
+        patch.setattr(BACKENDS["cpu"], "backward", interrupted)
         loss.backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from softtarget_ext import SoftTargetLoss, SoftTargetWarning
-from softtarget_ext._ops.linear import chunks, operator
+from softtarget_ext._ops import linear
 from tests.support.batches import CLASSES, class_weights
 from tests.support.tables import (
     DRAWS,
@@ -32,8 +32,8 @@ INDEX = [4, 2, 0, 5, 4, 3, 1, 2]  # the repeats fall in other chunks than their 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "CPU_CHUNK_ROWS", 3)
-    monkeypatch.setattr(chunks, "GPU_CHUNK_ROWS", 3)
+    monkeypatch.setattr(linear, "CPU_CHUNK_ROWS", 3)
+    monkeypatch.setattr(linear, "GPU_CHUNK_ROWS", 3)
 
 
 class Problem(NamedTuple):
@@ -155,7 +155,7 @@ def test_a_float32_result_is_asked_of_cublas_only_where_torch_allows_it(
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     matmul = SimpleNamespace(allow_fp16_accumulation=accumulates_in_float16)
     monkeypatch.setattr(torch.backends.cuda, "matmul", matmul)
-    assert chunks._has_float32_result(dtype, torch.device("cuda", 0)) is expected
+    assert linear._has_float32_result(dtype, torch.device("cuda", 0)) is expected
 
 
 @each_table
@@ -191,7 +191,7 @@ def test_a_wholly_ignored_batch_gives_zero_gradients(draws, reduction, dtype, ro
 def test_an_ignored_row_has_no_gradient_whatever_comes_from_upstream(
     monkeypatch, draws, reduction, upstream, mode
 ):
-    monkeypatch.setattr(chunks, "is_capturing", lambda device: mode == "captured")
+    monkeypatch.setattr(linear, "is_capturing", lambda device: mode == "captured")
     criterion = filled_criterion(draws=draws, reduction=reduction).train(mode != "evaluation")
     problem = make_problem()
     loss = (upstream * fused(criterion, problem)).sum()
@@ -215,7 +215,7 @@ def test_ignored_rows_are_masked_where_they_cannot_be_dropped(monkeypatch):
     criterion, problem = filled_criterion(draws=DRAWS), make_problem()
     problem.input.data[3] = math.nan
     expected = torch.autograd.grad(fused(copy.deepcopy(criterion), problem), problem.leaves)
-    monkeypatch.setattr(chunks, "is_capturing", lambda device: True)
+    monkeypatch.setattr(linear, "is_capturing", lambda device: True)
     torch.testing.assert_close(
         torch.autograd.grad(fused(criterion, problem), problem.leaves), expected
     )
@@ -262,7 +262,7 @@ def profile_of(step):
 
 @pytest.mark.parametrize("mode", ["mean", "none", "evaluation"])
 def test_the_logits_never_exist_whole(monkeypatch, mode):
-    monkeypatch.setattr(chunks, "CPU_CHUNK_ROWS", 16)
+    monkeypatch.setattr(linear, "CPU_CHUNK_ROWS", 16)
     rows, classes = 512, 4000
     criterion = SoftTargetLoss(
         rows, classes, draws=16, burn_in=0, reduction=mode.replace("evaluation", "mean")
@@ -293,7 +293,7 @@ def test_a_frozen_operand_costs_no_product_and_no_buffer(frozen, products):
 def test_a_16_bit_weights_gradient_is_rounded_in_place_to_the_same_bits(
     monkeypatch, dtype, classes
 ):
-    monkeypatch.setattr(operator, "ROUNDING_ELEMENTS", 3 * HIDDEN)
+    monkeypatch.setattr(linear, "ROUNDING_ELEMENTS", 3 * HIDDEN)
     criterion = filled_criterion(classes, draws=DRAWS)
     problem = make_problem(dtype, classes=classes)
     assert_agree(copy.deepcopy(criterion), problem, torch.tensor(0.3))
@@ -335,10 +335,10 @@ class ProductOperands(TorchDispatchMode):
 @pytest.mark.parametrize("softcap", [None, 30.0])
 @pytest.mark.parametrize("classes", [32_001, 50_257])
 def test_an_odd_vocabulary_gives_aligned_matrix_products(monkeypatch, dtype, softcap, classes):
-    monkeypatch.setattr(chunks, "CPU_CHUNK_ROWS", 4)
+    monkeypatch.setattr(linear, "CPU_CHUNK_ROWS", 4)
     # Take the products as a GPU does, with no float32 copy of their operands.
     monkeypatch.setattr(
-        chunks, "_accumulate", lambda total, left, right, *_: total.copy_(left @ right)
+        linear, "_accumulate", lambda total, left, right, *_: total.copy_(left @ right)
     )
     criterion, problem = (
         filled_criterion(classes, draws=DRAWS),

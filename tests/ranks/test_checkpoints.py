@@ -18,7 +18,7 @@ from tests.support.world import on_every_rank
 
 pytestmark = at_sizes(2)
 unsharded = kinds("dense", "sampled")
-MIXTURE = "ranks 0 and 1 hold different SoftTarget tables under 'criterion."
+MIXTURE = "ranks hold different SoftTarget tables under 'criterion."
 
 
 def private_criterion(rank, kind):

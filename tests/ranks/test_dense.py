@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss
-from softtarget_ext._ranks import call
-from softtarget_ext._ranks.checksum import checksum
+from softtarget_ext._ranks import exchange
+from softtarget_ext._ranks.exchange import checksum
 from tests.ranks.steps import Traffic, pair, refused, step, train, trained_pair
 from tests.support.problem import (
     CLASSES,
@@ -124,7 +124,7 @@ def test_a_step_costs_two_all_gathers_whatever_the_table(rank, size, num_samples
     shared = SoftTargetLoss(num_samples, CLASSES)
     logits, labels, index = draw(12 if rank == 1 else 3, rank)
     shared(logits, labels, index)
-    with Traffic() as traffic, mock.patch.object(call, "checksum") as spy:
+    with Traffic() as traffic, mock.patch.object(exchange, "checksum") as spy:
         shared(logits.bfloat16(), labels, index)
     spy.assert_not_called()
     assert traffic.collectives == [

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import os
 import signal
 import time
@@ -14,10 +15,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from softtarget_ext import SoftTargetWarning
-from softtarget_ext._backends.cpu import CpuBackend
-from softtarget_ext._ranks import call
-from softtarget_ext._ranks.collectives import Collectives
+from softtarget_ext._backends.native import CpuBackend
+from softtarget_ext._ranks import exchange
+from softtarget_ext._ranks.exchange import Collectives
 from tests.ranks.steps import (
     KINDS,
     at_sizes,
@@ -90,9 +90,8 @@ def test_an_interrupt_during_a_wait_is_raised_when_the_call_is_over(rank, size, 
 @on_every_rank
 def test_a_write_that_is_cut_short_is_an_error_on_all_at_the_next_call(rank, size, kind, error):
     shared, alone = trained_pair(rank, size, **kind, backend="cpu")
-    # A sampled table's first commit is to the batch's own copy of its rows.
-    name = "commit" if kind else "dense_pass"
-    with failing(CpuBackend, name, error, rank == 0, after=1), contextlib.suppress(error):
+    name, after = ("commit", 0) if kind else ("dense_pass", 1)
+    with failing(CpuBackend, name, error, rank == 0, after), contextlib.suppress(error):
         shared(*draw(40, rank))
     for _ in range(2):
         with refused(shared, RuntimeError, "ranks 0 and 1 .* SoftTarget table.* cut short"):
@@ -187,26 +186,32 @@ def test_ranks_that_call_different_criteria_are_told_so(rank, size, kind):
 
 @each_kind
 @on_every_rank
-def test_different_new_criteria_warn_at_once_and_raise_when_they_meet_again(rank, size, kind):
-    criteria = [new_criterion(**kind) for _ in range(2)]
-    with pytest.warns(SoftTargetWarning, match="ranks 0 and 1 may have called different"):
-        criteria[rank == 1](*draw(4, rank))
-    with refused(criteria[0], RuntimeError, "ranks 0 and 1 .* SoftTarget table"):
-        criteria[0](*draw(4, rank))
+def test_different_new_criteria_are_refused_at_once(rank, size, kind):
+    pairs = [pair(**kind) for _ in range(2)]
+    crossed, _ = pairs[rank == 1]
+    with refused(crossed, RuntimeError, "ranks 0 and 1 called different SoftTarget criteria"):
+        crossed(*draw(4, rank))
+    for shared, alone in pairs:
+        train(shared, alone, rank, size)
 
 
 @on_every_rank
 def test_a_discarded_criterion_or_a_later_copy_on_one_rank_is_no_fault(rank, size):
+    gc.collect()  # earlier scenarios' criteria
     if rank == 0:
-        cycle = [new_criterion()]
-        cycle.append(cycle)
-        del cycle
+        new_criterion()
     shared, alone = pair()
     later = copy.deepcopy(shared) if rank == 1 else None
-    with mock.patch.object(call, "warn") as warn:
-        train(shared, alone, rank, size)
-        train(copy.deepcopy(shared) if later else shared, alone, rank, size)
-    warn.assert_not_called()
+    train(shared, alone, rank, size)
+    train(copy.deepcopy(shared) if later else shared, alone, rank, size)
+
+
+@on_every_rank
+def test_a_criterion_that_only_some_ranks_have_freed_is_no_fault(rank, size):
+    awaiting_the_collector = [new_criterion()]
+    if rank == 0:
+        awaiting_the_collector.clear()
+    trained_pair(rank, size)
 
 
 @at_sizes(2)
@@ -217,7 +222,7 @@ def test_no_checksum_follows_a_compiled_read(rank, size, kind, compiler):
     torch.compiler.reset()
     shared, alone = trained_pair(rank, size, **kind)
     read = torch.compile(lambda *batch: shared(*batch, record=False), backend=compiler)
-    with mock.patch.object(call, "checksum", wraps=call.checksum) as checksum:
+    with mock.patch.object(exchange, "checksum", wraps=exchange.checksum) as checksum:
         for number in range(2):
             logits, labels, index = draw(9, rank)
             read(logits.requires_grad_(), labels, index).backward()

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss, SoftTargetWarning
-from softtarget_ext._module.label_monitor import LabelMonitor
+from softtarget_ext._module.monitors import LabelMonitor
 from tests.ranks.steps import (
     Traffic,
     at_sizes,

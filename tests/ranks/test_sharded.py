@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, DistributedSampler
 
 from softtarget_ext import SoftTargetLoss, SoftTargetWarning
-from softtarget_ext._backends.cpu import CpuBackend
-from softtarget_ext._ranks import sharded
+from softtarget_ext._backends.native import CpuBackend
+from softtarget_ext._ranks import peers
 from softtarget_ext.diagnostics import colabel_covariance, find_label_issues
 from tests.ranks.steps import (
     KINDS,
@@ -138,7 +138,7 @@ def test_ranks_that_hold_no_sample(rank, size, tmp_path):
 @on_every_rank
 def test_no_rank_ever_holds_more_than_its_block(rank, size, tmp_path):
     samples, draws = 40_000, 64
-    with LargestTensor() as largest, mock.patch.object(sharded, "REINDEX_CHUNK_ROWS", 4096):
+    with LargestTensor() as largest, mock.patch.object(peers, "REINDEX_CHUNK_ROWS", 4096):
         criterion = SoftTargetLoss(samples, CLASSES, draws=draws, shard=True, burn_in=0)
         criterion(*draw(9, rank))
         criterion.reindex(torch.arange(samples).flip(0))
@@ -209,7 +209,7 @@ def test_reindex_moves_samples_between_ranks(rank, size, length):
     shared, alone = trained_pair(rank, size, **SHARDED)
     rows = torch.randint(-1, SAMPLES, (length,), generator=torch.Generator().manual_seed(0))
     rows[1] = -1
-    with mock.patch.object(sharded, "REINDEX_CHUNK_ROWS", 5):
+    with mock.patch.object(peers, "REINDEX_CHUNK_ROWS", 5):
         shared.reindex(rows)
     alone.reindex(rows)
     assert shared.num_samples == length

@@ -9,8 +9,8 @@ import torch
 
 from softtarget_ext import _backends
 from softtarget_ext._backends import native
-from softtarget_ext._backends.cpu import CpuBackend
 from softtarget_ext._backends.interface import Backend
+from softtarget_ext._backends.native import CpuBackend
 from tests.backends.emulator import ORDERS, emulated_backend
 from tests.support.requirements import require
 

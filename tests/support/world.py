@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import multiprocessing.connection
 import os
 import traceback
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from softtarget_ext._ranks.exchange import History
 from tests.support.problem import assert_same_bits
 
 # Only a hang reaches these.
@@ -74,8 +76,10 @@ def _serve(rank, size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, COLLECTIVE_TIMEOUT, size, rank)
-    while True:
+    for number in itertools.count():
         test, fixtures = pipe.recv()
+        # As in a new job, whatever criteria each rank built in earlier scenarios.
+        History._serials = itertools.count(number * 10**6)
         try:
             test.__wrapped__(rank, size, **fixtures)
         except BaseException:  # pytest's own failures are not Exceptions

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from softtarget_ext import SoftTargetLoss, SoftTargetWarning
-from softtarget_ext._tables import chunks
+from softtarget_ext._tables import saved_state
 from tests.support.batches import CLASSES, class_weights, random_rows
 from tests.support.tables import (
     DRAWS,
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2 * CLASSES)
+    monkeypatch.setattr(saved_state, "CHUNK_ELEMENTS", 2 * CLASSES)
 
 
 def state_of(**options):

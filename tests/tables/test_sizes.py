@@ -8,7 +8,7 @@ import torch
 
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import native
-from softtarget_ext._tables import memory
+from softtarget_ext._tables import tables
 from tests.support.requirements import require
 
 
@@ -33,21 +33,11 @@ def test_a_dense_table_that_does_not_fit_says_how_large_a_sampled_one_would_be()
         SoftTargetLoss(10**12, 128_256, draws=16)
 
 
-@pytest.mark.parametrize(
-    ("group", "files"),
-    [
-        ("0::/", {"memory.max": "1000000\n"}),
-        ("0::/pod/job", {"pod/job/memory.max": "max\n", "pod/memory.max": "1000000\n"}),
-        ("5:cpu:/\n4:memory:/docker/1", {"memory/memory.limit_in_bytes": "1000000\n"}),
-    ],
-    ids=["v2", "v2-parent", "v1"],
-)
-def test_a_containers_memory_limit_counts(monkeypatch, tmp_path, group, files):
-    paths = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for path, text in (paths | {"proc/self/cgroup": group}).items():
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(text)
-    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
+    files = [tmp_path / name for name in ("absent", "unlimited", "limited")]
+    files[1].write_text("max\n")
+    files[2].write_text("1000000\n")
+    monkeypatch.setattr(tables, "MEMORY_LIMIT_FILES", files)
     assert SoftTargetLoss(1000, 200).ema.nbytes == 800_000
     with pytest.raises(torch.OutOfMemoryError, match="more than cpu has free"):
         SoftTargetLoss(1000, 300)

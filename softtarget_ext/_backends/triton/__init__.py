@@ -9,8 +9,9 @@ import os
 import torch
 from torch import Tensor
 
-from ..._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, Updates
-from ..interface import Unavailable, decline
+from ..._checks import check_operands, check_updates, suits_backward
+from ..._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableRows, Updates
+from ..interface import Unavailable
 
 
 class TritonBackend:
@@ -33,7 +34,7 @@ class TritonBackend:
     """
 
     device_type: str | None = "cuda"
-    usual_forward = usual_backward = staticmethod(decline)
+    self_check_classes: tuple[int, ...] | None = ()  # any other would be compiled just for that
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
@@ -56,27 +57,32 @@ class TritonBackend:
     ) -> None:
         from .dense import dense_pass
 
+        check_operands(batch, table, rule)
         dense_pass(batch, table, rule, record, outputs)
 
     def sampled_pass(
         self,
         batch: Batch,
-        table: SampledTensors,
+        table_rows: TableRows,
         rule: Rule,
-        seeds: Tensor,
         updates: Updates | None,
         outputs: Outputs | None,
     ) -> None:
         from .sampled import sampled_pass
 
-        sampled_pass(batch, table, rule, seeds, updates, outputs)
+        check_operands(batch, table_rows, rule, outputs)
+        sampled_pass(batch, table_rows, rule, updates, outputs)
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
         from .repeats import commit
 
+        check_updates(samples, updates, table)
         commit(samples, updates, table)
 
-    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> None:
+    def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> bool:
         from .reduction import backward
 
+        if not suits_backward(gradient, factors, upstream, result):
+            return False
         backward(gradient, factors, upstream, result)
+        return True

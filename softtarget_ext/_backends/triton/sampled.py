@@ -15,10 +15,9 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..._checks import check_draws, check_ranges, counted_rows
-from ..._operands import Batch, Outputs, Rule, SampledTensors, Updates
+from ..._checks import check_table_rows
+from ..._operands import Batch, Outputs, Rule, TableRows, Updates
 from . import tiles
 from .reduction import (
     KernelOutputs,
@@ -976,19 +975,16 @@ def _in_3d(value: tl.tensor) -> tl.tensor:
 
 def sampled_pass(
     batch: Batch,
-    table: SampledTensors,
+    table_rows: TableRows,
     rule: Rule,
-    seeds: Tensor,
     updates: Updates | None,
     outputs: Outputs | None,
 ) -> None:
     logits, target, samples = batch
     device, (rows, classes) = logits.get_device(), logits.shape
     if IS_INTERPRETED:  # which ignores device assertions
-        check_ranges(batch, len(table.visits), rule.options.ignore_index)
-        counted = counted_rows(batch, rule.options.ignore_index)
-        check_draws(table, samples[counted], classes, rule.options.burn_in, seeds[counted])
-    inputs = kernel_batch(batch, table.visits)
+        check_table_rows(batch, table_rows, rule.options)
+    inputs = kernel_batch(Batch(logits, target, table_rows.positions), table_rows.visits)
     results, count = kernel_outputs(outputs, inputs, rule)
     launch_count(device, count)
     target_dtype, has_weight = None if target is None else target.dtype, rule.weight is not None
@@ -996,14 +992,14 @@ def sampled_pass(
     vector = tiles.vector_width(
         logits, inputs.probabilities, results.gradient, only_logits=only_logits
     )
-    stride, draws = tiles.row_stride(logits), table.drawn.shape[1]
+    stride, draws = tiles.row_stride(logits), table_rows.drawn.shape[1]
     _variant(classes, stride, draws, vector, logits.dtype, target_dtype, has_weight).launch(
         device,
         rows,
         inputs,
-        KernelSampledTable(table.drawn, table.visits),
+        KernelSampledTable(table_rows.drawn, table_rows.visits),
         kernel_rule(rule),
-        seeds,
+        samples,
         kernel_updates(updates),
         results,
     )

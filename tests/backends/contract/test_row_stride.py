@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from softtarget_ext._backends import BACKENDS
-from softtarget_ext._operands import Batch, Outputs, SampledTensors, Updates, gradient_dtype
+from softtarget_ext._operands import Batch, Outputs, TableRows, Updates, gradient_dtype
 from tests.support.batches import CLASSES, FLOAT_TYPES, class_weights, random_rows
 from tests.support.operators import rule_of
 from tests.support.tables import DRAWS, assert_identical, filled_criterion
@@ -44,9 +44,9 @@ def pass_and_backward(backend, criterion, rows, place, in_place):
     floats, integers = blank.float(), criterion.visits
     outputs = Outputs(floats.new_empty(count), gradient, floats.new_empty(2, count))
     updates = Updates(*(integers.new_empty(shape) for shape in ([count, DRAWS], count, count)))
-    table = SampledTensors(criterion.drawn, criterion.visits)
+    table_rows = TableRows(criterion.drawn, criterion.visits, None, index)
     batch = Batch(logits, target, index)
-    kernels.sampled_pass(batch, table, rule_of(criterion), index, updates, outputs)
+    kernels.sampled_pass(batch, table_rows, rule_of(criterion), updates, outputs)
 
     saved = gradient.clone()
     result = logits if in_place else place(blank)

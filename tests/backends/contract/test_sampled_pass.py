@@ -8,8 +8,8 @@ import torch
 
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import BACKENDS
-from softtarget_ext._operands import Batch, Outputs, SampledTensors, Updates, gradient_dtype
-from softtarget_ext._ops.visits import allocate_updates
+from softtarget_ext._operands import Batch, Outputs, TableRows, Updates, gradient_dtype
+from softtarget_ext._ops.loss import allocate_updates
 from softtarget_ext.functional import sampled_soft_target_cross_entropy
 from tests.support.backends import backends_that_raise_index_error
 from tests.support.batches import (
@@ -152,14 +152,13 @@ def test_a_pass_over_gathered_rows_writes_its_outputs_and_nothing_else(
     seeds = rows.index.to(backend.device)
 
     fenced = Fenced(backend.device)
-    gathered = SampledTensors(
-        fenced.copy(criterion.drawn[seeds]), fenced.copy(criterion.visits[seeds])
-    )
-    batch = Batch(*map(fenced.copy, rows._replace(index=torch.arange(3))))
+    drawn, visits = fenced.copy(criterion.drawn[seeds]), fenced.copy(criterion.visits[seeds])
+    gathered = TableRows(drawn, visits, None, fenced.copy(torch.arange(3)))
+    batch = Batch(*map(fenced.copy, rows))
     gradient = batch.logits if in_place else fenced.empty([3, classes], gradient_dtype(rows.logits))
     outputs = Outputs(fenced.empty([3], dtype), gradient, fenced.empty([2, 3], torch.float32))
     updates = Updates(*(fenced.empty(shape, torch.int32) for shape in ([3, DRAWS], [3], [3])))
-    kernels.sampled_pass(batch, gathered, rule_of(criterion), seeds, updates, outputs)
+    kernels.sampled_pass(batch, gathered, rule_of(criterion), updates, outputs)
 
     fenced.assert_written_inside_only()
     assert_identical(gathered[:2], (criterion.drawn[seeds], criterion.visits[seeds]))
@@ -187,16 +186,16 @@ def test_a_damaged_table_is_refused_before_anything_is_written(backend, field, v
 
 
 @backends_that_raise_index_error
-def test_a_damaged_row_is_named_by_its_seed(backend):
+def test_a_damaged_row_is_named_by_its_sample_and_not_its_position(backend):
     criterion = filled_criterion(draws=DRAWS, device=backend.device)
     criterion.drawn[5, 0] = CLASSES
-    table = SampledTensors(criterion.drawn, criterion.visits)
-    batch = Batch(*random_rows([4, 2, 5]).to(backend.device))
-    batch.target[0] = -100
-    seeds = torch.tensor([70, 80, 2**40], device=backend.device)
-    updates = allocate_updates(table, 3)
+    logits, target, positions = random_rows([4, 2, 5]).to(backend.device)
+    target[0] = -100
+    rows = TableRows(criterion.drawn, criterion.visits, None, positions)
+    batch = Batch(logits, target, torch.tensor([70, 80, 2**40], device=backend.device))
+    updates = allocate_updates(rows)
     with pytest.raises(IndexError, match=f"damaged: sample {2**40} has"):
-        BACKENDS[backend.name].sampled_pass(batch, table, rule_of(criterion), seeds, updates, None)
+        BACKENDS[backend.name].sampled_pass(batch, rows, rule_of(criterion), updates, None)
 
 
 def test_the_draws_of_a_sample_with_no_average_are_never_read(backend):

@@ -7,8 +7,8 @@ import torch
 
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import BACKENDS, reference
-from softtarget_ext._operands import Batch, SampledTensors
-from softtarget_ext._ops.visits import allocate_updates
+from softtarget_ext._operands import Batch, TableRows
+from softtarget_ext._ops.loss import allocate_updates
 from tests.support.backends import CPU, BackendUnderTest
 from tests.support.operators import rule_of
 
@@ -120,18 +120,15 @@ def test_a_masked_class_is_never_drawn(backend, classes, draws):
     logits = torch.randn(4, classes).masked_fill(~is_open, -math.inf).to(backend.device)
 
     # Only these samples' rows, since a table that held their numbers would be large.
-    table = SampledTensors(
-        *(torch.zeros(s, dtype=torch.int32).to(backend.device) for s in ([4, draws], [4]))
-    )
+    zeros = (torch.zeros(s, dtype=torch.int32).to(backend.device) for s in ([4, draws], [4]))
+    rows = TableRows(*zeros, None, torch.arange(4, device=backend.device))
     rule = rule_of(make_criterion(backend, 1, classes))
-    batch = Batch(logits, None, torch.arange(4, device=backend.device))
+    batch = Batch(logits, None, index.to(backend.device))
     for _ in range(2):
-        updates = allocate_updates(table, 4)
-        BACKENDS[backend.name].sampled_pass(
-            batch, table, rule, index.to(backend.device), updates, None
-        )
+        updates = allocate_updates(rows)
+        BACKENDS[backend.name].sampled_pass(batch, rows, rule, updates, None)
         assert is_open.gather(1, updates.drawn.cpu().long()).all()
-        table = SampledTensors(updates.drawn, updates.visits)
+        rows = rows._replace(drawn=updates.drawn, visits=updates.visits)
 
 
 def test_torchs_generators_are_not_touched(backend):

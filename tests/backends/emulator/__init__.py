@@ -10,7 +10,7 @@ import importlib.util
 import sysconfig
 from typing import NamedTuple
 
-from softtarget_ext._backends.cuda import CudaBackend
+from softtarget_ext._backends.native import CudaBackend
 from tests.backends.emulator.build import compile_object, compile_on_emulator, link
 from tests.support.requirements import require
 

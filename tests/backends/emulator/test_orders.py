@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from softtarget_ext import SoftTargetLoss, _backends
-from softtarget_ext._operands import Batch, Outputs, SampledTensors, Updates
+from softtarget_ext._operands import Batch, Outputs, TableRows, Updates
 from tests.backends.emulator import ORDERS, emulated_backend
 from tests.backends.emulator.boundaries import class_boundaries, constant, sampled_boundaries
 from tests.support.backends import CPU, BackendUnderTest
@@ -61,16 +61,16 @@ def test_a_gradient_written_over_the_logits_changes_no_bit(dtype, draws, probabi
     classes = 3 * sampled_boundaries(dtype.itemsize)[-1] + 1
     options = {"burn_in": 0, "update_every": 1, "reduction": "none"}
     criterion = fill_table(SoftTargetLoss(3, classes, draws=draws, **options))
-    table = SampledTensors(criterion.drawn, criterion.visits)
     rows = random_rows([2, 0, 1], classes, dtype=dtype, probabilities=probabilities)
+    table_rows = TableRows(criterion.drawn, criterion.visits, None, rows.index)
 
     def run_pass(order, in_place):
         batch = Batch(rows.logits.clone(), rows.target, rows.index)
         gradient = batch.logits if in_place else torch.empty_like(batch.logits)
         outputs = Outputs(torch.empty(3), gradient, torch.empty(2, 3))
-        updates = Updates(*(table.drawn.new_empty(shape) for shape in ([3, draws], [3], [3])))
+        updates = Updates(*(criterion.drawn.new_empty(shape) for shape in ([3, draws], [3], [3])))
         kernels = emulated_backend(order)
-        kernels.sampled_pass(batch, table, rule_of(criterion), rows.index, updates, outputs)
+        kernels.sampled_pass(batch, table_rows, rule_of(criterion), updates, outputs)
         return *outputs, *updates
 
     expected = run_pass(ORDERS[0], in_place=False)

@@ -7,8 +7,8 @@ import torch
 
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import BACKENDS
-from softtarget_ext._operands import Batch, SampledTensors
-from softtarget_ext._ops.visits import allocate_updates
+from softtarget_ext._operands import Batch, TableRows
+from softtarget_ext._ops.loss import allocate_updates
 from tests.backends.contract.test_sampled_statistics import EXTREME_SAMPLES
 from tests.backends.emulator.boundaries import sampled_boundaries
 from tests.support.backends import backend_parameters
@@ -70,10 +70,12 @@ def test_the_end_of_the_line_skips_a_thread_whose_classes_all_underflow(backend)
     logits = torch.full((1, classes), -85.0, device=backend.device)
     logits[0, ::32], logits[0, :32] = 0, -math.inf
     criterion = SoftTargetLoss(1, classes, draws=draws, burn_in=0, device=backend.device)
-    table = SampledTensors(criterion.drawn, criterion.visits)
-    batch = Batch(logits, None, torch.tensor([0], device=backend.device))
-    updates = allocate_updates(table, 1)
-    seeds = batch.samples + EXTREME_SAMPLES[1]  # its last point rounds to the end of the line
-    BACKENDS[backend.name].sampled_pass(batch, table, rule_of(criterion), seeds, updates, None)
+    rows = TableRows(
+        criterion.drawn, criterion.visits, None, torch.tensor([0], device=backend.device)
+    )
+    # This sample's last point rounds to the end of the line.
+    batch = Batch(logits, None, rows.positions + EXTREME_SAMPLES[1])
+    updates = allocate_updates(rows)
+    BACKENDS[backend.name].sampled_pass(batch, rows, rule_of(criterion), updates, None)
     assert updates.visits.item() == 1
     assert logits.gather(1, updates.drawn.long()).eq(0).all()

@@ -6,7 +6,7 @@ import torch
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends import BACKENDS
 from softtarget_ext._operands import Batch, gradient_dtype
-from softtarget_ext._ops.visits import run_loss
+from softtarget_ext._ops.loss import LocalTable
 from tests.backends.emulator import EmulatedBackend, take_launches
 from tests.backends.emulator.boundaries import constant
 from tests.support.backends import backend_parameters
@@ -78,7 +78,7 @@ def test_the_mean_leaves_every_counted_row_a_scale_of_one(backend, count, draws,
     criterion = SoftTargetLoss(6, CLASSES, draws=draws, weight=weight, backend=backend.name)
     rows = padded_rows(count)
     table, rule = criterion._table.tensors, rule_of(criterion)
-    outputs = run_loss(Batch(*rows), table, rule, False, torch.float32)
+    outputs = LocalTable(table).visit(Batch(*rows), rule, False, torch.float32)
     assert_identical(outputs.factors[0], (rows.target != -100).float())
 
 

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from softtarget_ext import SoftTargetLoss, _backends, _compat
-from softtarget_ext._operands import Batch, Outputs, Rule, SampledTensors
+from softtarget_ext._operands import Batch, Outputs, Rule, TableRows
 from softtarget_ext._options import Options
 
 
@@ -172,10 +172,10 @@ def _padded_step(case):
     rows, backend = case.rows, _backends.BACKENDS["triton"]
     logits = torch.zeros(rows, case.stride, dtype=case.dtype)[:, : case.classes]
     index, counts = torch.arange(rows), torch.zeros(rows, dtype=torch.int32)
-    table = SampledTensors(counts.new_zeros(rows, case.draws), counts)
+    table_rows = TableRows(counts.new_zeros(rows, case.draws), counts, None, index)
     outputs = Outputs(torch.zeros(rows), logits, torch.zeros(2, rows))
     rule = Rule(torch.zeros(2), None, Options(reduction="none"))
-    backend.sampled_pass(Batch(logits, index, index), table, rule, index, None, outputs)
+    backend.sampled_pass(Batch(logits, index, index), table_rows, rule, None, outputs)
     backend.backward(logits, outputs.factors, outputs.loss, logits)
 
 

@@ -1,0 +1,469 @@
+"""The loss of a batch of rows: the passes on a back end, their operators, and autograd.
+
+A sampled call has three steps, and only the first and the last know where the rows live::
+
+    rows = table.gather(...)
+    outputs, updates = sampled_pass(batch, rows, ...)
+    table.commit(samples, updates, ...)
+
+:class:`LocalTable` has them in this process, and the exchanges of ``_ranks`` on other ranks too.
+Eager code calls the back end directly. Compilers, tracers and tensor subclasses reach the same
+functions through the operators at the end of this file.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _compat
+from .._backends import BACKENDS, backend_for_pass, resolve_backend
+from .._backends.reference import scale_rows
+from .._checks import (
+    check_not_freed,
+    check_operands,
+    check_samples,
+    refuse_function_transforms,
+    refuse_recomputation,
+)
+from .._operands import (
+    Batch,
+    DenseTensors,
+    Outputs,
+    Rule,
+    SampledTensors,
+    TableRows,
+    TableTensors,
+    Updates,
+    arithmetic_dtype,
+    gradient_dtype,
+)
+from .._options import Options
+from .inputs import result_dtype, row_shape, to_target
+from .library import (
+    OPTIONS_SCHEMA,
+    by_name,
+    checked_options,
+    define,
+    needs_dispatcher,
+    refuse_jit_trace,
+    tensors_schema,
+)
+
+# Kernels release the GIL, so two threads on one table would lose visits. Locks go by address,
+# because the functional form and compiled graphs have no criterion that could hold one.
+_LOCKS = [threading.RLock() for _ in range(61)]
+
+
+class TableAccess(Protocol):
+    """How one call reaches a table's rows, wherever they live."""
+
+    def visit(
+        self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+    ) -> Outputs | None:
+        """A whole call on logits. With no ``loss_dtype`` it computes no loss, and gives None."""
+
+    def gather(
+        self, samples: Tensor, target: Tensor | None, options: Options
+    ) -> tuple[TableRows, Tensor | None]:
+        """Copies of these samples' rows of a sampled table, and the target to pass with them.
+
+        Among ranks, that target ignores rows that are out of range, until all ranks can raise.
+        """
+
+    def commit(self, samples: Tensor, updates: Updates, options: Options) -> None:
+        """Write the updates of the rows that were gathered."""
+
+    def read(
+        self, samples: Tensor, target: Tensor | None, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        """Copies of these samples' averages or draws, and of their visits."""
+
+
+def soft_target_loss(
+    batch: Batch, table: TableAccess, rule: Rule, record: bool, dtype: torch.dtype
+) -> Tensor:
+    """The differentiable loss of ``batch``: a scalar, or one for each row."""
+    refuse_function_transforms()
+    logits, backend = batch.logits, rule.options.backend
+    # Kernels write the loss in the logits' type or in that of their arithmetic.
+    loss_dtype = dtype if dtype is logits.dtype else arithmetic_dtype(logits)
+    outputs = table.visit(batch, rule, record, loss_dtype)
+    assert outputs is not None
+    if needs_dispatcher(logits):
+        loss: Tensor = _attach_gradient(logits, *outputs, backend)
+    else:
+        loss = _AttachGradient.apply(logits, outputs, backend)
+    return loss if dtype is loss_dtype else loss.to(dtype)
+
+
+class LocalTable:
+    """A :class:`TableAccess` for tensors in this process."""
+
+    def __init__(self, tensors: TableTensors) -> None:
+        self.tensors = tensors
+
+    def visit(
+        self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+    ) -> Outputs | None:
+        table = self.tensors
+        if not needs_dispatcher(batch.logits):
+            return _visit(batch, table, rule, record, loss_dtype)
+        operators = _DENSE if isinstance(table, DenseTensors) else _SAMPLED
+        tensors, options = (*batch, rule.rates, rule.weight, *table), by_name(rule.options)
+        if loss_dtype is None:
+            refuse_jit_trace("observe()")
+            operators.update(*tensors, **options)
+            return None
+        operator = operators.loss if record else operators.read
+        return Outputs(*operator(*tensors, loss_dtype=loss_dtype, **options))
+
+    def gather(
+        self, samples: Tensor, target: Tensor | None, options: Options
+    ) -> tuple[TableRows, Tensor | None]:
+        drawn, visits, labels = _gather_rows(
+            _without_ignored(samples, target, options), *self.tensors[:3]
+        )
+        labels = None if self.tensors.labels is None else labels
+        positions = torch.arange(samples.shape[0], device=samples.device)
+        return TableRows(drawn, visits, labels, positions), target
+
+    def commit(self, samples: Tensor, updates: Updates, options: Options) -> None:
+        _commit_rows(samples, *updates, *self.tensors, backend=options.backend)
+
+    def read(
+        self, samples: Tensor, target: Tensor | None, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        stored, visits = self.tensors[:2]
+        samples = _without_ignored(samples, target, options)
+        # Elsewhere this would wait for the device, whose own indexing asserts the range.
+        if samples.is_cpu and not torch.compiler.is_compiling():
+            check_samples(samples, visits.shape[0])
+        return stored.index_select(0, samples), visits.index_select(0, samples)
+
+
+def copy_rows(table: TableTensors, samples: Tensor) -> TableRows:
+    """The rows of samples that are known to be in range."""
+
+    def select(tensor: Tensor) -> Tensor:
+        check_not_freed("the table", tensor)
+        return tensor.index_select(0, samples)
+
+    labels = None if table.labels is None else select(table.labels)
+    positions = torch.arange(len(samples), device=samples.device)
+    return TableRows(select(table[0]), select(table.visits), labels, positions)
+
+
+def _without_ignored(samples: Tensor, target: Tensor | None, options: Options) -> Tensor:
+    """An ignored row's index may be anything, so it takes sample 0."""
+    if target is None or target.is_floating_point():
+        return samples
+    return samples.where(target != options.ignore_index, 0)
+
+
+def _visit(
+    batch: Batch, table: TableTensors, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+) -> Outputs | None:
+    with lock_of(table):
+        if isinstance(table, SampledTensors):
+            rows = TableRows(table.drawn, table.visits, table.labels, batch.samples)  # no copy
+            outputs, updates = _sampled_pass(batch, rows, rule, record, loss_dtype)
+            if updates is not None:
+                _commit(batch.samples, updates, table, rule.options.backend)
+            return outputs
+        refuse_recomputation()
+        record = record and not _compat.is_inferring_pipeline_shapes()  # on made-up logits
+        outputs = _allocate_outputs(batch, rule, loss_dtype)
+        if record or outputs is not None:
+            backend = backend_for_pass(batch, table, rule, outputs)
+            backend.dense_pass(batch, table, rule, record, outputs)
+        if record:
+            _mark_written(table)
+        return outputs
+
+
+def sampled_pass(
+    batch: Batch, rows: TableRows, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+) -> tuple[Outputs | None, Updates | None]:
+    """The loss if there is a ``loss_dtype``, and updates if it records. It changes no operand."""
+    if not needs_dispatcher(batch.logits):
+        return _sampled_pass(batch, rows, rule, record, loss_dtype)
+    tensors = (*batch, rule.rates, rule.weight, *rows)
+    results = _sampled_pass_operator(
+        *tensors, record=record, loss_dtype=loss_dtype, **by_name(rule.options)
+    )
+    outputs = None if loss_dtype is None else Outputs(*results[:3])
+    return outputs, Updates(*results[0 if outputs is None else 3 :]) if record else None
+
+
+def _sampled_pass(
+    batch: Batch, rows: TableRows, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+) -> tuple[Outputs | None, Updates | None]:
+    refuse_recomputation()
+    outputs = _allocate_outputs(batch, rule, loss_dtype)
+    updates = allocate_updates(rows) if record else None
+    backend_for_pass(batch, rows, rule, outputs).sampled_pass(batch, rows, rule, updates, outputs)
+    return outputs, updates
+
+
+def _commit(samples: Tensor, updates: Updates, table: SampledTensors, backend: str) -> None:
+    if _compat.is_inferring_pipeline_shapes():  # the updates come from made-up logits
+        return
+    with lock_of(table):
+        BACKENDS[resolve_backend(backend, table.drawn)].commit(samples, updates, table)
+    _mark_written(table)
+
+
+def lock_of(table: TableTensors) -> threading.RLock:
+    return _LOCKS[table.visits.data_ptr() % len(_LOCKS)]
+
+
+def _mark_written(table: TableTensors) -> None:
+    """Kernels write through raw pointers, which autograd's version counters do not see."""
+    _compat.increment_version(table[:2])
+
+
+def _allocate_outputs(batch: Batch, rule: Rule, loss_dtype: torch.dtype | None) -> Outputs | None:
+    if loss_dtype is None:
+        return None
+    logits = batch.logits
+    dtype = arithmetic_dtype(logits)
+    if batch.target is None:
+        raise TypeError("target must be a tensor, got None")
+    if loss_dtype is not dtype and loss_dtype is not logits.dtype:
+        raise TypeError(f"loss_dtype must be {dtype} or {logits.dtype}, got {loss_dtype}")
+    rows = batch.samples.numel()
+    # An explicit dtype doubles the time of an allocation, so each type is borrowed from a tensor.
+    wide: Tensor = rule.rates if dtype is torch.float32 else logits
+    loss_shape = (rows,) if rule.options.reduction == "none" else ()
+    return Outputs(
+        (wide if loss_dtype is dtype else logits).new_empty(size=loss_shape),
+        torch.empty_like(logits)
+        if gradient_dtype(logits) is logits.dtype
+        else wide.new_empty(logits.shape),
+        wide.new_empty(2, rows),
+    )
+
+
+def allocate_updates(rows: TableRows) -> Updates:
+    drawn, count = rows.drawn, rows.positions.numel()
+    labels = None if rows.labels is None else drawn.new_empty(count)
+    return Updates(drawn.new_empty(count, *drawn.shape[1:]), drawn.new_empty(count), labels)
+
+
+class _AttachGradient(torch.autograd.Function):
+    """Connects a loss to its logits. The pass has saved the gradient, and backward scales it."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, outputs: tuple[Tensor, ...], backend: str) -> Tensor:
+        loss, gradient, factors = outputs
+        ctx.save_for_backward(logits, gradient, factors)
+        ctx.backend = backend
+        ctx.is_overwritten = False
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.is_overwritten:
+            raise second_backward_error()
+        logits, gradient, factors = ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph
+            gradient = gradient + _softmax_curvature(logits, factors)
+        elif not _compat.is_intercepted():
+            if not upstream.is_contiguous():
+                check_not_freed("the gradient of the loss", upstream)
+                upstream = upstream.contiguous()
+            # A graph that is not retained never reads its gradient again, so the caller gets it.
+            in_place = gradient.dtype is logits.dtype and not _compat.is_graph_retained()
+            result = gradient if in_place else torch.empty_like(gradient, dtype=logits.dtype)
+            backend = BACKENDS[resolve_backend(ctx.backend, factors)]
+            ctx.is_overwritten = in_place
+            if backend.backward(gradient, factors, upstream, result):
+                return result, None, None
+            ctx.is_overwritten = False
+        check_not_freed("the gradient of the loss", upstream)
+        return scale_rows(gradient, factors, upstream).to(logits.dtype), None, None
+
+
+def second_backward_error() -> RuntimeError:
+    """After an interrupted backward pass, autograd may not have freed the saved tensors."""
+    return RuntimeError(
+        "Trying to backward through the graph a second time: the first backward pass has "
+        "consumed the SoftTarget loss's saved gradient. Compute the loss again with "
+        "record=False, or pass retain_graph=True to the first backward pass"
+    )
+
+
+def _softmax_curvature(logits: Tensor, factors: Tensor) -> Tensor:
+    """Zeros, whose derivative is that of the saved gradient, ``mass * softmax(logits)``."""
+    scale, mass = factors[0, :, None], factors[1, :, None]
+    probabilities = logits.where(scale != 0, 0).softmax(1, dtype=factors.dtype)
+    return mass * (probabilities - probabilities.detach())
+
+
+def plain_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None, options: Options
+) -> Tensor:
+    """``F.cross_entropy`` on every kind of input that the fused loss takes."""
+    target = to_target(target, input, row_shape(input))
+    check_not_freed("input", input)
+    check_not_freed("target", target)
+    if weight is not None:
+        weight = weight.to(input.device, result_dtype(input, target))
+    return F.cross_entropy(
+        input,
+        target,
+        weight,
+        ignore_index=-100 if target.is_floating_point() else options.ignore_index,
+        reduction=options.reduction,
+        label_smoothing=options.label_smoothing,
+    )
+
+
+def only_for_evaluation(loss: Tensor) -> Tensor:
+    """Keep a graph that is traced under ``no_grad`` from later training as plain cross-entropy."""
+    is_traced = not torch.is_grad_enabled() and _compat.is_traced_without_guards()
+    return _refuse_backward(loss) if is_traced else loss
+
+
+class _RefuseBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor) -> Any:
+        with _compat.below_autograd():
+            return _refuse_backward(loss)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> None:
+        raise RuntimeError(
+            "this graph was captured under no_grad, where the SoftTarget loss is plain "
+            "cross-entropy and records nothing. To train on it, capture it with gradients enabled"
+        )
+
+
+def shaped_as_rows(loss: Tensor, input: Tensor) -> Tensor:
+    """A loss for each flattened row gets back the shape that the rows had in ``input``."""
+    return loss if input.dim() == 2 or loss.dim() == 0 else loss.view(row_shape(input))
+
+
+def _define_pass(
+    name: str, kind: Any, is_written: bool, schema: str, run: Callable[..., Any], **fixed: Any
+) -> Any:
+    """An operator for ``run(batch, kind(...), rule, record, loss_dtype)``.
+
+    ``schema`` ends its signature with those of the last two that are not ``fixed``.
+    """
+
+    def kernel(
+        is_fake: bool,
+        logits: Tensor,
+        target: Tensor | None,
+        index: Tensor,
+        rates: Tensor,
+        weight: Tensor | None,
+        *tensors: Tensor,
+        **keywords: Any,
+    ) -> Any:
+        options = {name: keywords.pop(name) for name in Options._fields}
+        batch, table, keywords = Batch(logits, target, index), kind(*tensors), keywords | fixed
+        if is_fake:  # a compiler may have made the options symbolic, so they cannot be checked
+            rule = Rule(rates, weight, Options(**options))
+            check_operands(batch, table, rule)
+            results: Any = _allocate_outputs(batch, rule, keywords["loss_dtype"])
+            if kind is TableRows:
+                results = results, allocate_updates(table) if keywords["record"] else None
+        else:
+            results = run(batch, table, Rule(rates, weight, checked_options(**options)), **keywords)
+        if kind is TableRows:
+            return [tensor for part in results for tensor in part or ()]
+        return results and tuple(results)
+
+    tensors = "Tensor logits, Tensor? target, Tensor index, Tensor rates, Tensor? weight"
+    signature = f"({tensors}, {tensors_schema(kind, is_written)}, *, {OPTIONS_SCHEMA}{schema}"
+    return define(
+        name, signature, functools.partial(kernel, False), functools.partial(kernel, True)
+    )
+
+
+class _Operators(NamedTuple):
+    loss: Any  # records a visit, and returns Outputs
+    read: Any  # returns them, and leaves the table unchanged
+    update: Any  # only records; without a target, it observes
+
+
+def _define_visits(prefix: str, kind: type[TableTensors]) -> _Operators:
+    with_loss = ", ScalarType loss_dtype) -> (Tensor, Tensor, Tensor)"
+    return _Operators(
+        _define_pass(f"{prefix}_loss", kind, True, with_loss, _visit, record=True),
+        _define_pass(f"{prefix}_read", kind, False, with_loss, _visit, record=False),
+        _define_pass(
+            f"{prefix}_update", kind, True, ") -> ()", _visit, record=True, loss_dtype=None
+        ),
+    )
+
+
+def _gather_kernel(
+    samples: Tensor, drawn: Tensor, visits: Tensor, labels: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    refuse_recomputation()
+    if samples.is_cpu:  # as in LocalTable.read
+        check_samples(samples, len(visits))
+    # An operator's results cannot be None.
+    table = SampledTensors(drawn, visits, visits if labels is None else labels)
+    return copy_rows(table, samples)[:3]
+
+
+def _commit_kernel(samples: Tensor, *tensors: Any, backend: str) -> None:
+    (drawn, visits, labels), table = tensors[:3], SampledTensors(*tensors[3:])
+    is_in_table = (samples >= 0) & (samples < len(table.visits))
+    _commit(samples, Updates(drawn, visits.where(is_in_table, 0), labels), table, backend)
+
+
+def _attach_with_autograd(logits: Tensor, *operands: Any) -> Any:
+    _, gradient, factors, backend = operands
+    with _compat.below_autograd():
+        loss = _attach_gradient(logits, *operands)
+    return _AttachGradient.apply(logits, (loss, gradient, factors), backend)
+
+
+_DENSE = _define_visits("dense", DenseTensors)
+_SAMPLED = _define_visits("sampled", SampledTensors)
+_sampled_pass_operator = _define_pass(
+    "sampled_pass",
+    TableRows,
+    False,
+    ", bool record, ScalarType? loss_dtype) -> Tensor?[]",
+    _sampled_pass,
+)
+_gather_rows = define(
+    "gather_rows",
+    "(Tensor samples, Tensor drawn, Tensor visits, Tensor? labels) -> (Tensor, Tensor, Tensor)",
+    kernel=_gather_kernel,
+    fake=lambda samples, drawn, visits, _: tuple(
+        tensor.index_select(0, samples) for tensor in (drawn, visits, visits)
+    ),
+)
+_commit_rows = define(
+    "commit_rows",
+    f"(Tensor samples, {tensors_schema(Updates, prefix='new_')}, "
+    f"{tensors_schema(SampledTensors, is_written=True)}, *, str backend) -> ()",
+    kernel=_commit_kernel,
+    fake=lambda *_, backend: None,
+)
+_attach_gradient = define(
+    "attach_gradient",
+    "(Tensor logits, Tensor loss, Tensor gradient, Tensor factors, str backend) -> Tensor",
+    kernel=lambda logits, loss, *_: loss.clone(),
+    fake=lambda logits, loss, *_: torch.empty_like(loss),
+    autograd=_attach_with_autograd,
+)
+_refuse_backward = define(
+    "refuse_backward",
+    "(Tensor loss) -> Tensor",
+    kernel=lambda loss: loss.clone(),
+    fake=lambda loss: torch.empty_like(loss),
+    autograd=lambda loss: _RefuseBackward.apply(loss),
+)
