@@ -35,6 +35,8 @@ WARM_UP_SECONDS, REPORT_SECONDS = 120, 20  # the benchmarks' first and last step
 MOST_WORKERS = 14
 
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
+# In the names of torch's and cuBLAS's kernels, which need no checking.
+LIBRARY_KERNELS = ("2at6native", "at_cuda_detail", "cublas", "cutlass", "gemm", "gemv", "nvjet")
 # The words in a test's name that say whose kernels it runs.
 KERNELS = {"cuda", "triton", "dense", "sampled", "linear", "liger", "quack"}
 SANITIZER_FINDING = re.compile(r"(?<!=)={9} (Invalid|Uninitialized|Error|Warning|Barrier)")
@@ -248,8 +250,9 @@ def sanitized(tool: str) -> list[str]:
     command += ["--max-connections", "64", "--launch-timeout", "0"]  # many start at once, slowly
     if tool == "memcheck":  # torch makes API calls that it expects to fail
         command += ["--padding", "64", "--report-api-errors", "no"]
-    if tool != "initcheck":  # which must see what torch's kernels write
-        command += ["--kernel-name-exclude", "kns=2at6native"]
+    if tool != "initcheck":  # which must see what other kernels write
+        for name in LIBRARY_KERNELS:
+            command += ["--kernel-name-exclude", f"kns={name}"]
     return command
 
 
