@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["LabelIssues", "colabel_covariance", "find_label_issues", "plot_colabel_covariance"]
 
 _MAX_NAMED_CLASSES = 50  # more names than this would overlap
+_MAX_COVARIANCE_CLASSES = 2**15  # ImageNet-21k has 21,841
 
 
 class LabelIssues(NamedTuple):
@@ -41,7 +42,8 @@ def find_label_issues(
 
     Samples that have no average yet, or whose label is ``criterion.ignore_index``, are left out.
     The ranking is best before the model has memorised its labels. A sampled table's scores are
-    multiples of ``1 / draws``, and ties stay in the order of their samples.
+    multiples of ``1 / draws``, and ties stay in the order of their samples. Its time goes by the
+    draws, whatever the class count.
 
     Args:
         criterion: The loss that the model was trained with.
@@ -51,24 +53,25 @@ def find_label_issues(
     if not isinstance(criterion, SoftTargetLoss):
         raise TypeError(f"criterion must be a SoftTargetLoss, got {type(criterion).__name__}")
     labels = _checked_labels(labels, criterion)
-    visits: Any = criterion.visits
-    if hasattr(visits, "full_tensor"):  # a sharded table's
-        visits = visits.full_tensor()
-    is_ranked = (visits > criterion.burn_in) & (labels != criterion.ignore_index)
-    index = is_ranked.nonzero()[:, 0]
-    labels = labels[index]
-    score, suggested = labels.new_empty(len(index), dtype=torch.float32), torch.empty_like(labels)
-    for chunk in row_chunks(len(index), criterion.num_classes):
-        averages = criterion.averages(index[chunk])
-        score[chunk] = averages.gather(1, labels[chunk, None])[:, 0]
-        suggested[chunk] = averages.argmax(1)
-    score, order = score.sort(stable=True)
-    return LabelIssues(index[order], labels[order], suggested[order], score)
+    if criterion.draws is None:
+        visits = criterion.visits
+        score, suggested = _judge_averages(criterion.ema, labels)
+    elif hasattr(criterion.visits, "full_tensor"):  # sharded, in a distributed job
+        visits, score, suggested = _judge_blocks(criterion.drawn, criterion.visits, labels)
+    else:
+        visits = criterion.visits
+        score, suggested = _judge_draws(criterion.drawn, labels)
+    index = ((visits > criterion.burn_in) & (labels != criterion.ignore_index)).nonzero()[:, 0]
+    score, order = score[index].sort(stable=True)
+    index = index[order]
+    return LabelIssues(index, labels[index], suggested[index], score)
 
 
 @torch.no_grad()
 def colabel_covariance(probabilities: Tensor | SoftTargetLoss) -> Tensor:
     """How alike each pair of classes looks to a model: the paper's equations 6 to 8.
+
+    It takes up to 32,768 classes, and needs 8 bytes for each pair of them.
 
     Args:
         probabilities: A criterion with either kind of table, or ``[samples, classes]``, such as
@@ -79,11 +82,17 @@ def colabel_covariance(probabilities: Tensor | SoftTargetLoss) -> Tensor:
         The covariances between classes, float32 ``[classes, classes]``. Entries off the diagonal
         are scaled to span [0, 1], or are 0 if all are equal. The diagonal is 0.
     """
-    scatter = _scatter_matrix(*_in_chunks(probabilities))  # dividing by N - 1 would cancel
-    noise = 1e-12 * scatter.diagonal().max()
-    lowest = scatter.fill_diagonal_(torch.inf).min()
-    span = scatter.fill_diagonal_(-torch.inf).max() - lowest
-    return scatter.sub_(lowest).div_(span if span > noise else torch.inf).fill_diagonal_(0).float()
+    chunks, classes, device = _in_chunks(probabilities)
+    strips = _scatter_strips(chunks, classes, device)  # dividing by N - 1 would cancel
+    noise = 1e-12 * max(strip.diagonal().max().item() for _, strip in strips)
+    lowest = min(_with_diagonal(strip, torch.inf).min().item() for _, strip in strips)
+    span = max(_with_diagonal(strip, -torch.inf).max().item() for _, strip in strips) - lowest
+    covariance = torch.empty(classes, classes, dtype=torch.float32, device=device)
+    for rows, strip in strips:
+        _with_diagonal(strip.sub_(lowest).div_(span if span > noise else torch.inf), 0)
+        covariance[rows, rows.start :] = strip
+        covariance[rows.start :, rows] = strip.T
+    return covariance
 
 
 def plot_colabel_covariance(
@@ -120,6 +129,36 @@ def plot_colabel_covariance(
     return axes
 
 
+def _judge_averages(ema: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sample's mass on its label, and its first most likely class."""
+    in_range = labels.clamp(0, ema.shape[1] - 1)  # an ignored label may be anything
+    return ema.gather(1, in_range[:, None])[:, 0], ema.argmax(1)
+
+
+def _judge_draws(drawn: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The same from a sampled table, with no row as long as the class count."""
+    score, suggested = torch.empty_like(labels, dtype=torch.float32), torch.empty_like(labels)
+    for chunk in row_chunks(*drawn.shape):
+        draws = drawn[chunk].sort(1).values
+        counts = torch.searchsorted(draws, draws, right=True) - torch.searchsorted(draws, draws)
+        suggested[chunk] = draws.gather(1, counts.argmax(1, keepdim=True))[:, 0]
+        score[chunk] = (draws == labels[chunk, None]).sum(1)
+    return score.div_(drawn.shape[1]), suggested
+
+
+def _judge_blocks(drawn: Any, visits: Any, labels: Tensor) -> list[Tensor]:
+    """Visits, scores and classes of all samples. Each rank reads its block, and sends no draws."""
+    from torch.distributed.tensor import DTensor, distribute_tensor  # slow to import
+
+    layout = visits.device_mesh, visits.placements
+    own_labels = distribute_tensor(labels, *layout, src_data_rank=None).to_local()
+    blocks = visits.to_local(), *_judge_draws(drawn.to_local(), own_labels)
+    return [
+        DTensor.from_local(block, *layout, shape=visits.shape, stride=(1,)).full_tensor()
+        for block in blocks
+    ]
+
+
 def _in_chunks(source: Tensor | SoftTargetLoss) -> tuple[Iterable[Tensor], int, torch.device]:
     """The rows a few at a time, with their class count and device."""
     if isinstance(source, SoftTargetLoss):
@@ -134,6 +173,12 @@ def _in_chunks(source: Tensor | SoftTargetLoss) -> tuple[Iterable[Tensor], int, 
             f"probabilities must have shape [samples, classes] with at least 2 classes, got {shape}"
         )
     samples, classes = shape
+    if classes > _MAX_COVARIANCE_CLASSES:
+        raise ValueError(
+            f"colabel_covariance takes at most {_MAX_COVARIANCE_CLASSES:,} classes, got "
+            f"{classes:,}, for which it would need {8 * classes**2 / 1e9:.0f} GB. Pass the columns "
+            "of the classes that interest you, as in criterion.averages(index)[:, classes]"
+        )
     chunks = row_chunks(samples, classes)
     if isinstance(source, Tensor):
         return (source[chunk] for chunk in chunks), classes, device
@@ -141,10 +186,19 @@ def _in_chunks(source: Tensor | SoftTargetLoss) -> tuple[Iterable[Tensor], int, 
     return map(source.averages, ranges), classes, device
 
 
-def _scatter_matrix(chunks: Iterable[Tensor], classes: int, device: torch.device) -> Tensor:
-    """The summed products of deviations from the mean, over the rows that are not zero."""
-    products = torch.zeros(classes, classes, dtype=torch.float64, device=device)
-    sums, count, origin = products.new_zeros(classes), 0, None
+def _scatter_strips(
+    chunks: Iterable[Tensor], classes: int, device: torch.device
+) -> list[tuple[slice, Tensor]]:
+    """The summed products of deviations from the mean, over the rows that are not zero.
+
+    The matrix is symmetric, so each strip of its rows starts at the diagonal. That halves the
+    memory and the work.
+    """
+    sums, count, origin = torch.zeros(classes, dtype=torch.float64, device=device), 0, None
+    strips = [
+        (part, sums.new_zeros(part.stop - part.start, classes - part.start))
+        for part in row_chunks(classes, classes)
+    ]
     for chunk in chunks:
         is_probability = (chunk >= 0) & (chunk <= 1.01)  # an average may round past 1
         if not is_probability.all():
@@ -158,7 +212,8 @@ def _scatter_matrix(chunks: Iterable[Tensor], classes: int, device: torch.device
         # Measured from one of the rows, what all rows share cancels exactly.
         origin = rows[0].clone() if origin is None else origin
         rows -= origin
-        products.addmm_(rows.T, rows)
+        for part, strip in strips:
+            strip.addmm_(rows[:, part].T, rows[:, part.start :])
         sums += rows.sum(0)
         count += len(rows)
     if count < 2:
@@ -166,8 +221,16 @@ def _scatter_matrix(chunks: Iterable[Tensor], classes: int, device: torch.device
             f"a covariance needs at least 2 rows that are not zero, got {count}; "
             "a table's rows are zero until burn-in ends"
         )
-    products.addr_(sums, sums, alpha=-1 / count)
-    return (products + products.T) / 2  # rounding may differ between the two triangles
+    for part, strip in strips:
+        strip.addr_(sums[part], sums[part.start :], alpha=-1 / count)
+        square = strip[:, : len(strip)]
+        square.copy_((square + square.T) / 2)  # rounding may differ between its two triangles
+    return strips
+
+
+def _with_diagonal(strip: Tensor, value: float) -> Tensor:
+    strip.diagonal().fill_(value)
+    return strip
 
 
 def _checked_labels(

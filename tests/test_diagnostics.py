@@ -15,6 +15,7 @@ from softtarget_ext.diagnostics import (
     find_label_issues,
     plot_colabel_covariance,
 )
+from tests.support.world import on_every_rank
 
 AVERAGES = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.1, 0.8], [0.3, 0.6, 0.1], [0.5, 0.4, 0.1]])
 
@@ -65,6 +66,28 @@ def test_covariance_makes_nothing_larger_than_a_chunk(monkeypatch):
     with RecordSizes():
         colabel_covariance(probabilities)
     assert max(sizes) == 100
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        run()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(np.cumsum([0, *(event.nbytes() for event in events)]))
+
+
+def test_covariance_needs_eight_bytes_for_each_pair_of_classes(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2**12)
+    probabilities = torch.randn(20, 500).softmax(1)
+    assert 4 * 500**2 < peak_bytes(lambda: colabel_covariance(probabilities)) < 8.5 * 500**2
+
+
+def test_covariance_refuses_a_vocabulary_before_it_allocates():
+    def refuse():
+        with pytest.raises(ValueError, match=r"at most 32,768 classes, got 50,257.*20 GB"):
+            colabel_covariance(criterion)
+
+    criterion = SoftTargetLoss(4, 50_257, draws=2)
+    assert peak_bytes(refuse) < 1000
 
 
 def test_covariance_leaves_out_samples_without_an_average():
@@ -195,13 +218,41 @@ def test_a_sampled_table_is_read_as_the_dense_table_of_its_draws(monkeypatch):
         torch.testing.assert_close(colabel_covariance(criterion), colabel_covariance(dense.ema))
 
 
-def test_ranking_a_large_sampled_table_takes_little_memory(monkeypatch):
-    monkeypatch.setattr(saved_state, "CHUNK_ELEMENTS", 2**16)
-    criterion = SoftTargetLoss(1000, 10_000, draws=4, burn_in=0)
+def test_ranking_a_sampled_table_makes_nothing_as_long_as_its_classes():
+    criterion = SoftTargetLoss(1000, 2**24, draws=4, burn_in=0)
     criterion.visits.fill_(1)
     criterion.drawn[:] = torch.arange(1000)[:, None]
     labels = torch.arange(1000).index_fill(0, torch.tensor(700), 3)
-    with torch.profiler.profile(profile_memory=True) as profiler:
-        issues = find_label_issues(criterion, labels)
-    assert max(event.nbytes() for event in profiler.profiler.kineto_results.events()) <= 4 * 2**16
-    assert [each[0].item() for each in issues] == [700, 3, 700, 0]
+    assert peak_bytes(lambda: find_label_issues(criterion, labels)) < 64 * criterion.drawn.numel()
+    assert [each[0].item() for each in find_label_issues(criterion, labels)] == [700, 3, 700, 0]
+
+
+def random_draws(samples):
+    """Draws in no order and with ties, samples in burn-in, and an ignored label."""
+    generator = torch.Generator().manual_seed(0)
+    criterion = SoftTargetLoss(samples, 5, draws=6, burn_in=0)
+    criterion.drawn.random_(5, generator=generator)
+    criterion.visits.copy_(torch.arange(1, samples + 1) % 4)
+    labels = torch.randint(5, (samples,), generator=generator)
+    return criterion, labels.masked_fill(torch.arange(samples) == 1, -100)
+
+
+def test_a_ranking_from_draws_is_that_of_their_averages():
+    criterion, labels = random_draws(200)
+    issues = find_label_issues(criterion, labels)
+    averages = criterion.averages(issues.index)
+    assert len(averages) == 149
+    assert torch.equal(issues.suggested, averages.argmax(1))
+    assert torch.equal(issues.score, averages.gather(1, labels[issues.index, None])[:, 0])
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@pytest.mark.parametrize("samples", [1, 31], ids=["an empty block", "uneven blocks"])
+@on_every_rank
+def test_a_sharded_table_is_ranked_from_its_draws(rank, size, samples):
+    whole, labels = random_draws(samples)
+    sharded = SoftTargetLoss(samples, 5, draws=6, burn_in=0, shard=True)
+    sharded.load_state_dict(whole.state_dict())
+    sharded.averages = None  # whose rows are as long as the class count
+    expected = find_label_issues(whole, labels)
+    torch.testing.assert_close(find_label_issues(sharded, labels), expected, rtol=0, atol=0)
