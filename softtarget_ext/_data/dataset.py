@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import functools
+import sys
 from collections import UserDict, namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,11 @@ class IndexedDataset(Dataset[Any]):
         dataset: The wrapped data set.
     """
 
+    def __new__(cls, dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+        datasets = sys.modules.get("datasets")  # it is optional
+        is_arrow = cls is IndexedDataset and datasets and isinstance(dataset, datasets.Dataset)
+        return object.__new__(_indexed_arrow_class(datasets) if is_arrow else cls)
+
     def __init__(self, dataset: Any) -> None:
         if not is_map_style(dataset):
             raise TypeError(
@@ -52,6 +58,8 @@ class IndexedDataset(Dataset[Any]):
         return len(self.dataset)
 
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key in getattr(self.dataset, "column_names", ()):
+            return self.dataset[key]
         numbers = sample_numbers(key, len(self))
         index = torch.from_numpy(numbers) if numbers.ndim else int(numbers)
         return _with_index(self.dataset[key], index)
@@ -127,6 +135,42 @@ class IndexedDataset(Dataset[Any]):
                 f"{type(self).__name__} cannot {verb} {name!r} on the "
                 f"{type(self.dataset).__name__} that it wraps: {error}"
             ) from error
+
+
+@functools.cache
+def _indexed_arrow_class(datasets: Any) -> type:
+    """Transformers reads a stored column of lengths only from an instance of ``datasets.Dataset``.
+
+    For any other data set, its length-grouping samplers read every item.
+    """
+
+    def is_own(name: str) -> bool:
+        return name == "dataset" or name in vars(IndexedDataset)
+
+    class IndexedArrowDataset(IndexedDataset, datasets.Dataset):  # type: ignore[misc]
+        def remove_columns(self, *args: Any, **kwargs: Any) -> Any:
+            """The rows stay the same, so the result is wrapped too, as ``Trainer`` needs."""
+            return IndexedDataset(self.dataset.remove_columns(*args, **kwargs))
+
+        def __getattribute__(self, name: str) -> Any:
+            # The inherited methods must run on the data set, whose items have no numbers.
+            if name.startswith("__") or name == "remove_columns" or is_own(name):
+                return object.__getattribute__(self, name)
+            return getattr(self.dataset, name)
+
+        def __iter__(self) -> Iterator[Any]:
+            return map(_with_index, self.dataset, range(len(self)))
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return IndexedDataset, (self.dataset,)
+
+        def __del__(self) -> None:
+            """The inherited one would close the data set's files."""
+
+        def _owns(self, name: str) -> bool:
+            return is_own(name)
+
+    return IndexedArrowDataset
 
 
 def is_map_style(dataset: Any) -> bool:

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate, default_convert
 from .. import _compat
 from .._ops.inputs import Index
 from .._warnings import warn
-from .dataset import IndexedDataset, is_map_style, whole_dataset
+from .dataset import IndexedDataset, fetch_items, is_map_style, whole_dataset
 from .tracking import ROWS_CHANGED, Tracked, integer_columns, mixes_labels, observed_batches
 
 _Result = TypeVar("_Result")
@@ -121,7 +121,7 @@ def _puts_index_last(loader: Any) -> bool:
         return True
     # From both ends, where a data set sorted by class has different labels.
     numbers = sorted({*range(len(dataset))[:2], *range(len(dataset))[-2:]})
-    items = [dataset[number] for number in numbers]
+    items = fetch_items(dataset, numbers)
     labels = [column for column in integer_columns(items) if column != numbers]
     batch = (default_collate if is_plain else loader.collate_fn)(items)
     if mixes_labels(labels, batch):
