@@ -26,7 +26,8 @@ class IndexedDataset(Dataset[Any]):
             criterion(model(x), y, index).backward()
 
     Tuples and lists gain the number last, named tuples as a last field ``index``, and dicts under
-    the key ``"index"``. Any other item becomes ``(item, index)``.
+    the key ``"index"``. Any other item becomes ``(item, index)``. A placeholder for an
+    unreadable item, such as ``None``, stays as it is, for the ``collate_fn`` to filter out.
 
     Attributes are read, assigned and deleted on the wrapped data set, so ``wrapped.transform = t``
     and ``wrapped.set_epoch(e)`` take effect. A subclass keeps as its own those that its
@@ -178,6 +179,13 @@ def is_map_style(dataset: Any) -> bool:
     return has_methods and not isinstance(dataset, IterableDataset)
 
 
+def is_placeholder(item: Any) -> bool:
+    """Whether an item holds no data, and so stands for one that could not be read."""
+    if isinstance(item, tuple | list | Mapping):
+        return not item
+    return item is None or item is False or type(item) is object or isinstance(item, Exception)
+
+
 def sample_numbers(keys: Any, length: int) -> NDArray[np.int64]:
     """The positions that one key, or a batch of keys, selects."""
     numbers = np.asarray(range(length)[keys] if isinstance(keys, slice) else keys)
@@ -223,6 +231,8 @@ def _overrides_only_getitem(cls: type) -> bool:
 
 
 def _with_index(item: Any, index: int | Tensor) -> Any:
+    if is_placeholder(item):  # as the collate_fn that filters it out knows it
+        return item
     fields = getattr(item, "_fields", ()) if isinstance(item, tuple) else ()
     if "index" in (item if isinstance(item, Mapping) else fields):
         raise ValueError(

@@ -13,9 +13,18 @@ from torch.utils.data import default_collate, default_convert
 
 from .. import _compat
 from .._ops.inputs import Index
-from .._warnings import warn
-from .dataset import IndexedDataset, fetch_items, is_map_style, whole_dataset
-from .tracking import ROWS_CHANGED, Tracked, integer_columns, mixes_labels, observed_batches
+from .collation import (
+    ROWS_CHANGED,
+    changes_rows,
+    collate_copies,
+    keeping_random_state,
+    kept_positions,
+    row_counts,
+)
+from .dataset import IndexedDataset, fetch_items, is_map_style, is_placeholder, whole_dataset
+from .tracking import Tracked, observed_batches
+
+_TRIAL_BATCHES = 8  # a mixer may leave some batches as they are
 
 _Result = TypeVar("_Result")
 
@@ -84,12 +93,15 @@ def _with_indices(loader: Iterable[Any]) -> Iterator[tuple[Any, Index]]:
     if isinstance(loader, Tracked):
         yield from observed_batches(loader)
         return
-    is_index_last = False
+    is_first = True
     for batch in _with_own_workers(loader):
+        if row_counts(batch) == {0}:  # every item was filtered out
+            continue
         if isinstance(batch, Mapping) and "index" in batch:
+            if is_first and isinstance(_whole_dataset_of(loader), IndexedDataset):
+                _keeps_numbers(loader)  # for its refusal of mixed rows
             yield batch, batch["index"]
-        elif isinstance(batch, tuple | list) and (is_index_last or _puts_index_last(loader)):
-            is_index_last = True
+        elif isinstance(batch, tuple | list) and (not is_first or _keeps_numbers(loader)):
             yield batch, batch[-1]
         else:
             raise ValueError(
@@ -98,6 +110,7 @@ def _with_indices(loader: Iterable[Any]) -> Iterator[tuple[Any, Index]]:
                 "IndexedDataset whose collate_fn keeps the index last or under 'index'. "
                 "In a loop of your own, call criterion.observe(logits, index)"
             )
+        is_first = False
 
 
 def _with_own_workers(loader: Any) -> Any:
@@ -111,24 +124,49 @@ def _with_own_workers(loader: Any) -> Any:
     return copied
 
 
-def _puts_index_last(loader: Any) -> bool:
-    """Labels look just like sample numbers, so check what a batch's last item is."""
+def _whole_dataset_of(loader: Any) -> Any:
+    """None unless ``loader`` collates the items of a map-style data set."""
     if not (is_map_style(getattr(loader, "dataset", None)) and hasattr(loader, "collate_fn")):
+        return None
+    return whole_dataset(loader.dataset)[0]
+
+
+def _keeps_numbers(loader: Any) -> bool:
+    """Whether a batch of known items has their numbers, which labels look just like.
+
+    Raises if the ``collate_fn`` mixes rows.
+    """
+    if (dataset := _whole_dataset_of(loader)) is None:
         return False
-    dataset, _ = whole_dataset(loader.dataset)
     is_plain = loader.collate_fn in (default_collate, default_convert)
     if is_plain and isinstance(dataset, IndexedDataset):
         return True
-    # From both ends, where a data set sorted by class has different labels.
-    numbers = sorted({*range(len(dataset))[:2], *range(len(dataset))[-2:]})
-    items = fetch_items(dataset, numbers)
-    labels = [column for column in integer_columns(items) if column != numbers]
-    batch = (default_collate if is_plain else loader.collate_fn)(items)
-    if mixes_labels(labels, batch):
-        warn(ROWS_CHANGED)
-    # NumPy cannot read a tensor that is on a GPU, or in bfloat16.
-    last = np.asarray(batch[-1].tolist() if isinstance(batch[-1], Tensor) else batch[-1])
-    return last.ndim == 1 and sorted(last.tolist()) == numbers
+    collate_fn = default_collate if is_plain else loader.collate_fn
+    with keeping_random_state():
+        known = _items_at_both_ends(dataset)
+        items = list(known.values())
+        for _ in range(_TRIAL_BATCHES):
+            batch = collate_copies(collate_fn, items)
+            if row_counts(batch) == {0}:
+                return False
+            index = batch["index"] if isinstance(batch, Mapping) else batch[-1]
+            # NumPy cannot read a tensor that is on a GPU, or in bfloat16.
+            found = np.asarray(index.tolist() if isinstance(index, Tensor) else index)
+            kept = [list(known)[at] for at in kept_positions(collate_fn, items, batch)]
+            if found.ndim != 1 or sorted(found.tolist()) != sorted(kept):
+                return False
+            if changes_rows(collate_fn, [known[number] for number in found.tolist()], batch):
+                raise ValueError(ROWS_CHANGED)
+    return True
+
+
+def _items_at_both_ends(dataset: Any) -> dict[int, Any]:
+    """Two readable ones from each, by number. Data that is sorted by class has two labels there."""
+    known: dict[int, Any] = {}
+    for numbers in (range(len(dataset)), reversed(range(len(dataset)))):
+        items = ((number, fetch_items(dataset, [number])[0]) for number in numbers)
+        known.update(itertools.islice((pair for pair in items if not is_placeholder(pair[1])), 2))
+    return known
 
 
 def _first_item(batch: Any) -> Any:

@@ -29,7 +29,8 @@ from torch.utils.data import (
 from .. import _compat
 from .._checks import refuse_recomputation
 from .._warnings import warn
-from .dataset import fetch_items, is_map_style, sample_numbers, whole_dataset
+from .collation import ROWS_CHANGED, Collate, changes_rows, collate_copies, kept_positions
+from .dataset import fetch_items, is_map_style, is_placeholder, sample_numbers, whole_dataset
 
 Loader = TypeVar("Loader", bound=Iterable[Any])
 
@@ -55,14 +56,6 @@ this rank's tracked loader reads the whole of its data set. If ranks hold differ
 numbers its own from zero and they overwrite each other's rows, which the label check cannot see \
 here. Give each rank the whole data set and a sampler that divides it or, before sharding, \
 {_USE_INDEX}."""
-ROWS_CHANGED = """\
-the loader's collate_fn seems to reorder or mix rows: a batch's labels are not those of its items, \
-in order. Rows would be matched with the wrong samples.
-  - To reorder rows, wrap the data set in IndexedDataset and reorder the index with them.
-  - For mixup or CutMix, collate without mixing, mix criterion.targets(y) in the loop, and fill \
-the table with refresh() from unmixed images."""
-
-_MAX_FIELDS = 16  # a longer list is data, such as token ids
 _END = object()  # a batch may be None
 
 
@@ -88,7 +81,7 @@ class _Samples(NamedTuple):
     """What is known about the rows of a batch."""
 
     numbers: NDArray[np.int64]  # a tensor would cost a block of shared memory, and be pinned
-    are_rows_changed: bool  # the collate_fn seems to have reordered or mixed them
+    are_rows_changed: bool  # the collate_fn has reordered or mixed them
 
 
 def track(loader: Loader, criterion: Criterion, tracker: "Tracker", lookahead: int) -> Loader:
@@ -139,8 +132,9 @@ def observed_batches(loader: "Tracked") -> Iterator[tuple[Any, NDArray[np.int64]
     while (drawn := epoch.draw()) is not None:
         batch, samples = drawn
         if samples.are_rows_changed:
-            tracker.warn_once(ROWS_CHANGED)
-        yield batch, samples.numbers
+            raise ValueError(ROWS_CHANGED)
+        if samples.numbers.size:
+            yield batch, samples.numbers
 
 
 class Tracker:
@@ -243,11 +237,12 @@ class Tracker:
         if shape != numbers.shape:
             raise ValueError(
                 f"the tracked batch has samples of shape {list(numbers.shape)} and this call has "
-                f"rows of shape {list(shape)}. A collate_fn must keep one row for each item. To "
-                f"drop, repeat, split, join or reshape rows, {_USE_INDEX}"
+                f"rows of shape {list(shape)}. A collate_fn must keep one row for each item "
+                "that it does not filter out. To drop, repeat, split, join or reshape rows, "
+                f"{_USE_INDEX}"
             )
         if are_rows_changed:
-            self.warn_once(ROWS_CHANGED)
+            raise ValueError(ROWS_CHANGED)
         if epoch.may_be_shard and not (criterion.check_labels and (record or self._is_recorded)):
             self.warn_once(_MAY_BE_SHARD)
         return torch.from_numpy(numbers)
@@ -298,7 +293,8 @@ class _Epoch:
             self.samples = None
             raise StopIteration
         batch, self.samples = drawn
-        self.thread, self.is_batch_seen, self.is_batch_used = threading.get_ident(), False, False
+        self.thread, self.is_batch_seen = threading.get_ident(), False
+        self.is_batch_used = not self.samples.numbers.size  # a loop may skip a batch of nothing
         for tracker in self.criteria:
             tracker.follow(self)
         return batch
@@ -561,76 +557,13 @@ def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> 
         worker_init_fn(worker)
 
 
-def _collate(collate_fn: Callable[[Any], Any], fetched: tuple[Any, Any]) -> tuple[Any, Any, bool]:
+def _collate(collate_fn: Collate, fetched: tuple[Any, Any]) -> tuple[Any, Any, bool]:
+    """The batch, the sample numbers of its rows, and whether those are reordered or mixed."""
     items, numbers = fetched
-    if collate_fn in (default_collate, default_convert) or numbers.ndim == 0:
-        return collate_fn(items), numbers, False
-    columns = integer_columns(items)  # first, since collate_fn may sort the list in place
-    batch = collate_fn(items)
-    return batch, numbers, _reorders_labels(columns, batch) or mixes_labels(columns, batch)
-
-
-# Whether a collate_fn reorders or mixes rows, by comparing the labels before and after it.
-
-
-def integer_columns(items: Any) -> list[list[int]]:
-    """The values of each field that is one integer in every item. The labels are among them."""
-    if not isinstance(items, list):
-        return []
-    columns = zip(*map(_fields, items), strict=False)
-    return [list(map(int, column)) for column in columns if all(map(_is_integer, column))]
-
-
-def _reorders_labels(columns: list[list[int]], batch: Any) -> bool:
-    """Whether the batch holds one of ``columns`` in another order."""
-    for column in columns:
-        vectors = _integer_vectors(batch, len(column))
-        # Beside intact binary labels, an unrelated flag is often a permutation of them by chance.
-        if column in vectors and len(set(column)) <= 2:
-            continue
-        if any(found not in columns and sorted(found) == sorted(column) for found in vectors):
-            return True
-    return False
-
-
-def mixes_labels(columns: list[list[int]], batch: Any) -> bool:
-    """Whether one of ``columns`` has become probabilities that hold other rows' labels."""
-    return any(
-        _is_mixture(field, torch.tensor(column))
-        for column in columns
-        if column not in _integer_vectors(batch, len(column))
-        for field in _tensors(batch)
-        if field.is_floating_point() and field.dim() == 2 and len(field) == len(column)
-    )
-
-
-def _is_mixture(target: Tensor, labels: Tensor) -> bool:
-    if labels.min() < 0 or labels.max() >= target.shape[1]:
-        return False
-    if target.min() < 0 or (target.sum(1) - 1).abs().max() > 1e-2:
-        return False
-    has_mass = target > target.min() + 1e-6  # above the level of label smoothing
-    is_own = labels[:, None] == torch.arange(target.shape[1])
-    return bool((has_mass & ~is_own).any() and not (has_mass & ~is_own.any(0)).any())
-
-
-def _integer_vectors(batch: Any, rows: int) -> list[list[int]]:
-    return [t.tolist() for t in _tensors(batch) if t.shape == (rows,) and not t.is_floating_point()]
-
-
-def _tensors(batch: Any) -> list[Tensor]:
-    # Reading a tensor on a GPU would synchronise.
-    return [field for field in _fields(batch) if isinstance(field, Tensor) and field.is_cpu]
-
-
-def _fields(value: Any) -> list[Any]:
-    if isinstance(value, tuple | list):
-        return list(value) if len(value) <= _MAX_FIELDS else []
-    return list((value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values())
-
-
-def _is_integer(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        is_inexact = value.is_floating_point() or value.is_complex()
-        return value.dim() == 0 and value.is_cpu and not is_inexact
-    return isinstance(value, int | np.integer) and abs(int(value)) < 2**63
+    has_separate_items = isinstance(items, list) and numbers.shape == (len(items),)
+    if collate_fn in (default_collate, default_convert) or not has_separate_items:
+        batch = collate_fn(items)
+        return batch, numbers.reshape(-1)[:0] if is_placeholder(batch) else numbers, False
+    batch = collate_copies(collate_fn, items)
+    kept = kept_positions(collate_fn, items, batch)
+    return batch, numbers[kept], changes_rows(collate_fn, [items[at] for at in kept], batch)

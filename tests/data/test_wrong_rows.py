@@ -1,13 +1,16 @@
-"""A collate_fn or sampler may be the user's own, and rows under the wrong sample are reported."""
+"""A collate_fn or sampler may be the user's own, and rows under the wrong sample are refused."""
 
 import contextlib
+import itertools
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, StackDataset, Subset, default_collate
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss, SoftTargetWarning
 from tests.support.filing import (
@@ -20,6 +23,7 @@ from tests.support.filing import (
     make_criterion,
     make_loader,
 )
+from tests.support.libraries import needs
 from tests.support.world import assert_same_on_all_ranks, on_every_rank
 
 LABEL_CHECK = r"sample \d+ had label \d and now has label \d"
@@ -51,6 +55,50 @@ def with_second_labels(items):
     return logits.lerp(logits.roll(1, 0), 0.3), labels, labels.roll(1, 0)
 
 
+def sorted_one_hot(items):
+    logits, labels, *index = sorted_in_place(items)
+    return logits, F.one_hot(labels, CLASSES).float(), *index
+
+
+def refilled(items):
+    readable = [item for item in items if item is not None]
+    return default_collate(readable + [DATASET[5]] * (len(items) - len(readable)))
+
+
+# Each of these keeps its rows, and yet its labels often look reordered or mixed.
+
+
+def classes_reversed(items):
+    logits, labels = default_collate(items)
+    return logits, CLASSES - 1 - labels
+
+
+def with_sort_order(items):
+    logits, labels = default_collate(items)
+    return logits, labels, logits[:, 0].argsort()
+
+
+def with_flags(items):
+    return *default_collate(items), torch.arange(len(items)).flip(0)
+
+
+def with_negatives(items):
+    logits, labels = default_collate(items)
+    return logits, labels, logits.roll(1, 0), labels.roll(1, 0)
+
+
+def smoothed_towards_the_next_class(items):
+    logits, labels = default_collate(items)
+    target = F.one_hot(labels, CLASSES).float()
+    return logits, target.lerp(target.roll(1, 1), 0.2)
+
+
+def smoothed_at_random(items):
+    logits, labels = default_collate(items)
+    noise = torch.rand(len(items), CLASSES).softmax(1)
+    return logits, F.one_hot(labels, CLASSES).float().lerp(noise, 0.2)
+
+
 def train(criterion, loader, epochs=4):
     for _ in range(epochs):
         for batch in loader:
@@ -67,23 +115,64 @@ def warns(pattern):
     assert warning.category is SoftTargetWarning
 
 
-@pytest.mark.parametrize("collate_fn", [stacked, smoothed])
-def test_a_collate_fn_that_keeps_its_rows(collate_fn):
+@pytest.mark.parametrize(
+    "collate_fn",
+    [
+        stacked,
+        smoothed,
+        classes_reversed,
+        with_sort_order,
+        with_flags,
+        with_negatives,
+        smoothed_towards_the_next_class,
+        smoothed_at_random,
+    ],
+)
+@pytest.mark.parametrize("batch_size", [2, 3, 5])
+def test_a_collate_fn_that_keeps_its_rows(collate_fn, batch_size):
     criterion = make_criterion()
-    loader = criterion.track(make_loader(collate_fn=collate_fn))
-    train(criterion, loader)
+    loader = criterion.track(make_loader(collate_fn=collate_fn, batch_size=batch_size))
+    for _ in range(4):
+        for logits, labels, *_ in loader:
+            criterion(logits, labels)
     criterion.refresh(nn.Identity(), loader)
     assert_filed(criterion, 5)
 
 
-def test_a_flag_that_a_collate_fn_adds_is_not_taken_for_reordered_labels():
-    criterion = make_criterion()
-    loader = DataLoader(
-        DATASET, 2, collate_fn=lambda items: (*stacked(items), torch.tensor([1, 0]))
-    )
-    for logits, labels, _ in criterion.track(loader):
-        criterion(logits, labels)
+def test_rare_label_noise_that_swaps_two_labels_is_no_reordering():
+    def collate_fn(items):
+        logits, labels = default_collate(items)
+        return logits, labels.flip(0) if next(calls) == 0 else labels
+
+    criterion, calls = make_criterion(), itertools.count()
+    train(criterion, criterion.track(DataLoader(DATASET, 2, collate_fn=collate_fn)), epochs=1)
     assert_filed(criterion, 1)
+
+
+def test_sorting_padded_sequences_by_length_is_refused():
+    def collate_fn(items):
+        sequences, labels = zip(*sorted(items, key=lambda item: -len(item[0])), strict=True)
+        return nn.utils.rnn.pad_sequence(sequences, batch_first=True), torch.tensor(labels)
+
+    criterion, items = make_criterion(), [(torch.ones(n + 1), n % 3) for n in range(SAMPLES)]
+    batches = iter(criterion.track(DataLoader(items, 5, collate_fn=collate_fn)))
+    with pytest.raises(ValueError, match="reorders or mixes rows"):
+        criterion(LOGITS[:5], next(batches)[1])
+    assert_filed(criterion, 0)
+
+
+def test_a_suspicion_leaves_the_batches_and_the_random_generators_as_they_were():
+    def collate_fn(items):
+        labels = torch.tensor([item.pop("y") for item in items])
+        noise = random.random() + np.random.rand() + torch.rand(())
+        return default_collate(items)["x"] + noise, CLASSES - 1 - labels
+
+    def epoch(wrap):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        return list(wrap(DataLoader(StackDataset(x=LOGITS, y=LABELS), 3, collate_fn=collate_fn)))
+
+    torch.testing.assert_close(epoch(make_criterion().eval().track), epoch(lambda plain: plain))
 
 
 def test_a_data_set_that_collates_its_own_batches():
@@ -123,37 +212,62 @@ def test_the_label_check_catches_mixup_in_a_collate_fn(draws):
         train(make_criterion(draws=draws), make_loader(IndexedDataset(DATASET), collate_fn=mixed))
 
 
-@either_table
-@pytest.mark.parametrize("collate_fn", [sorted_in_place, mixed])
-def test_the_label_check_catches_a_tracked_collate_fn(draws, collate_fn):
-    criterion = make_criterion(draws=draws)
-    with warns("had label"):
-        train(criterion, criterion.track(make_loader(collate_fn=collate_fn)))
+@pytest.mark.parametrize(
+    "collate_fn", [sorted_in_place, sorted_one_hot, mixed, with_second_labels, refilled]
+)
+@pytest.mark.parametrize("use", ["record", "record=False", "targets", "refresh"])
+def test_changed_rows_are_refused_before_anything_is_written(collate_fn, use):
+    criterion = make_criterion(check_labels=False)
+    dataset = [None, *Subset(DATASET, range(1, SAMPLES))] if collate_fn is refilled else DATASET
+    loader = criterion.track(make_loader(dataset, shuffle=False, collate_fn=collate_fn))
+    batches = iter(loader)
+    logits, labels, *_ = next(batches)
+    call = {
+        "record": lambda: criterion(logits, labels),
+        "record=False": lambda: criterion(logits, labels, record=False),
+        "targets": lambda: criterion.targets(labels),
+        "refresh": lambda: criterion.refresh(nn.Identity(), loader),
+    }[use]
+    with pytest.raises(ValueError, match=r"(?s)reorders or mixes rows.*IndexedDataset"):
+        call()
+    assert_filed(criterion, 0)
 
 
-@pytest.mark.parametrize("collate_fn", [sorted_in_place, mixed, with_second_labels])
-@pytest.mark.parametrize("use", ["unchecked", "record=False", "targets", "refresh"])
-def test_changed_rows_are_reported_once_where_the_label_check_is_blind(collate_fn, use):
-    criterion = make_criterion(check_labels=use != "unchecked")
-    criterion.observe(LOGITS, torch.arange(SAMPLES))
-    loader = criterion.track(make_loader(collate_fn=collate_fn))
-    with warns("seems to reorder or mix rows"):
-        for _ in range(2):
-            if use == "refresh":
-                criterion.refresh(nn.Identity(), loader)
-                continue
-            for logits, labels, *_ in loader:
-                if use == "targets":
-                    criterion.targets(labels)
-                else:
-                    criterion(logits, labels, record=use == "unchecked")
+def test_timms_and_torchvisions_mixers_are_refused():
+    needs("timm")
+    from timm.data import FastCollateMixup
+    from torchvision.transforms import v2
+
+    np.random.seed(0)
+    images = [(np.random.randint(256, size=(3, 8, 8), dtype=np.uint8), n % 3) for n in range(8)]
+    cutmix = v2.CutMix(num_classes=CLASSES)
+    for mixer in (FastCollateMixup(num_classes=CLASSES), lambda b: cutmix(*default_collate(b))):
+        criterion = make_criterion()
+        batches = iter(criterion.track(DataLoader(images, 4, collate_fn=mixer)))
+        with pytest.raises(ValueError, match="reorders or mixes rows"):
+            criterion.targets(next(batches)[1])
 
 
-def test_refresh_reports_mixup_in_an_indexed_loader():
-    with pytest.warns(SoftTargetWarning, match=r"(?s)mix rows.*criterion\.targets"):
-        make_criterion().refresh(
-            nn.Identity(), make_loader(IndexedDataset(DATASET), collate_fn=mixed)
-        )
+def test_a_loop_that_passes_its_own_index_may_reorder_rows():
+    criterion = make_criterion()
+    loader = make_loader(IndexedDataset(DATASET), collate_fn=sorted_one_hot)
+    train(criterion, criterion.track(loader), epochs=1)
+    criterion.refresh(nn.Identity(), loader)
+    assert_filed(criterion, 2)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_refresh_refuses_mixup_in_an_indexed_loader_even_if_only_some_batches_are_mixed(as_dict):
+    def collate_fn(items):
+        rows = [tuple(item.values()) for item in items] if as_dict else items
+        batch = mixed(rows) if next(calls) % 3 == 2 else default_collate(rows)
+        return dict(zip(["x", "y", "index"], batch, strict=True)) if as_dict else batch
+
+    criterion, calls = make_criterion(), itertools.count()
+    dataset = IndexedDataset(StackDataset(x=LOGITS, y=LABELS) if as_dict else DATASET)
+    with pytest.raises(ValueError, match=r"(?s)mixes rows.*criterion\.targets"):
+        criterion.refresh(nn.Identity(), make_loader(dataset, collate_fn=collate_fn))
+    assert_filed(criterion, 0)
 
 
 @pytest.mark.parametrize("world", [2], indirect=True)
