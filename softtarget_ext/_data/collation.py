@@ -96,6 +96,11 @@ def integer_columns(items: list[Any]) -> list[list[int]]:
     return [list(map(int, column)) for column in columns if all(map(_is_integer, column))]
 
 
+def integer_vectors(batch: Any) -> list[Tensor]:
+    """The fields of a batch that have one integer for each row. The labels are among them."""
+    return [f for f in _fields(batch) if isinstance(f, Tensor) and _is_integer_vector(f)]
+
+
 def row_counts(batch: Any) -> set[int]:
     """The lengths of a batch's fields, among which is its number of rows."""
     if is_placeholder(batch):

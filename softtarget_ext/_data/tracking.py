@@ -29,7 +29,14 @@ from torch.utils.data import (
 from .. import _compat
 from .._checks import refuse_recomputation
 from .._warnings import warn
-from .collation import ROWS_CHANGED, Collate, changes_rows, collate_copies, kept_positions
+from .collation import (
+    ROWS_CHANGED,
+    Collate,
+    changes_rows,
+    collate_copies,
+    integer_vectors,
+    kept_positions,
+)
 from .dataset import fetch_items, is_map_style, is_placeholder, sample_numbers, whole_dataset
 
 Loader = TypeVar("Loader", bound=Iterable[Any])
@@ -56,6 +63,7 @@ this rank's tracked loader reads the whole of its data set. If ranks hold differ
 numbers its own from zero and they overwrite each other's rows, which the label check cannot see \
 here. Give each rank the whole data set and a sampler that divides it or, before sharding, \
 {_USE_INDEX}."""
+_TELLING_ROWS = 16  # with fewer, edited labels could be another batch's by chance
 _END = object()  # a batch may be None
 
 
@@ -82,6 +90,7 @@ class _Samples(NamedTuple):
 
     numbers: NDArray[np.int64]  # a tensor would cost a block of shared memory, and be pinned
     are_rows_changed: bool  # the collate_fn has reordered or mixed them
+    labels: list[Tensor]  # any field that may hold them, if a prefetcher has the batch
 
 
 def track(loader: Loader, criterion: Criterion, tracker: "Tracker", lookahead: int) -> Loader:
@@ -216,7 +225,7 @@ class Tracker:
         epoch = self._epoch()
         if epoch is None or epoch.samples is None:
             raise ValueError(_NO_INDEX)
-        (numbers, are_rows_changed), criterion = epoch.samples, epoch.criteria[self]
+        (numbers, are_rows_changed, _), criterion = epoch.samples, epoch.criteria[self]
         if not epoch.is_in_step or epoch.thread != threading.get_ident():
             epoch.samples = None
             raise RuntimeError(
@@ -272,6 +281,7 @@ class _Epoch:
         self.is_batch_used = False  # by a call that took its sample numbers
         self._loader = loader
         self._queue: deque[_Samples] = deque()  # of batches that have not reached the loop yet
+        self._longest_queue = 0
         start = _NumberedIterator if source is loader else _prefetched_batches
         self._batches = start(loader, self._queue)
 
@@ -314,7 +324,30 @@ class _Epoch:
                 f"track() was given lookahead={lookahead}, but the prefetcher is {len(queue)} "
                 f"batches ahead. Raise lookahead or, if it drops or joins batches, {_USE_INDEX}"
             )
+        if queue:
+            self._check_order(batch, samples)
         return batch, samples
+
+    def _check_order(self, batch: Any, samples: _Samples) -> None:
+        """A lookahead with room to spare would hide a batch that the prefetcher left behind."""
+        # Such a batch lengthens the queue, and only then is it worth waiting for a GPU.
+        waits = len(self._queue) > self._longest_queue
+        self._longest_queue = max(self._longest_queue, len(self._queue))
+        fields = [f for f in integer_vectors(batch) if f.is_cpu or (waits and not f.is_meta)]
+
+        def is_from(drawn: _Samples) -> bool:
+            return any(_are_same_labels(f, labels) for f in fields for labels in drawn.labels)
+
+        later = self._queue.copy()  # the prefetcher's thread may be adding to it
+        if not is_from(samples) and any(map(is_from, later)):
+            raise _out_of_step("yielded a batch before one that it drew earlier")
+
+
+def _are_same_labels(yielded: Tensor, drawn: Tensor) -> bool:
+    if yielded is drawn or len(yielded) < _TELLING_ROWS or not drawn.is_cpu:
+        return yielded is drawn
+    values = drawn.tolist()
+    return len(set(values)) > 1 and yielded.tolist() == values
 
 
 def _out_of_step(what: str) -> RuntimeError:
@@ -495,6 +528,7 @@ class _NumberedIterator:
 
     def __init__(self, loader: Any, queue: deque[_Samples]) -> None:
         self._loader, self._queue, self._is_exhausted = loader, queue, False
+        self._is_prefetched = isinstance(loader, _PrefetchedLoader)
         user = _worker_users[loader]() if loader in _worker_users else None
         if user is not None and not user._is_exhausted:
             # Restarting the persistent workers would end the outer loop's epoch.
@@ -517,8 +551,9 @@ class _NumberedIterator:
         if drawn is None:
             self._is_exhausted = True
             raise StopIteration
-        batch, *samples = drawn
-        self._queue.append(_Samples(*samples))
+        batch, numbers, are_rows_changed = drawn
+        labels = integer_vectors(batch) if self._is_prefetched else []
+        self._queue.append(_Samples(numbers, are_rows_changed, labels))
         return batch
 
 

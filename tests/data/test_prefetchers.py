@@ -10,6 +10,7 @@ from collections import deque
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from tests.support.filing import (
     CLASSES,
@@ -150,13 +151,53 @@ def test_a_prefetcher_with_a_thread():
     assert_filed(criterion, 1)
 
 
+@pytest.mark.parametrize("dropped", [0, 2, 3])
+def test_a_batch_that_the_prefetcher_drops_is_refused_before_another_takes_its_numbers(dropped):
+    class Dropping(Draining):
+        def __iter__(self):
+            return (batch for step, batch in enumerate(super().__iter__()) if step != dropped)
+
+    criterion = make_criterion(check_labels=False)
+    loader = tracked(criterion, Dropping, 1, 3, batch_size=2, shuffle=False)
+    with pytest.raises(RuntimeError, match="yielded a batch before one that it drew earlier"):
+        [criterion(*batch) for batch in loader]
+    assert_filed(criterion, (torch.arange(SAMPLES) < 2 * dropped).int())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_dropped_batch_is_noticed_in_copies_too(device):
+    class Copying(Draining):
+        def __iter__(self):
+            batches = (batch for step, batch in enumerate(super().__iter__()) if step != 1)
+            return ([field.to(device, copy=True) for field in batch] for batch in batches)
+
+    dataset = TensorDataset(torch.randn(80, CLASSES), torch.randint(CLASSES, (80,)))
+    criterion = make_criterion(80)
+    loader = tracked(criterion, Copying, 1, 3, dataset=dataset, batch_size=16, shuffle=False)
+    with pytest.raises(RuntimeError, match="yielded a batch before one that it drew earlier"):
+        [criterion(*batch) for batch in loader]
+    assert criterion.visits.tolist() == [1] * 16 + [0] * 64
+
+
+def test_a_prefetcher_may_edit_labels():
+    class Relabelling(Draining):
+        def __iter__(self):
+            return ((logits, (labels + 1) % CLASSES) for logits, labels in super().__iter__())
+
+    criterion = make_criterion()
+    for batch in tracked(criterion, Relabelling, 3, 3, batch_size=1, shuffle=False):
+        criterion(*batch)
+    assert_filed(criterion, 1)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda batches: batches[1:], r"drew 1 batch\(es\) that it never yielded"),
+        (lambda batches: batches[:-1], r"drew 1 batch\(es\) that it never yielded"),
+        (lambda batches: batches[::-1], "yielded a batch before one that it drew earlier"),
         (lambda batches: batches * 2, "yielded a batch that it did not draw"),
     ],
-    ids=["dropped", "repeated"],
+    ids=["last dropped", "reversed", "repeated"],
 )
 def test_a_prefetcher_must_yield_each_batch_once(change, cause):
     class Changing(Draining):
