@@ -90,8 +90,10 @@ def changes_rows(collate_fn: Collate, items: list[Any], batch: Any) -> bool:
     )
 
 
-def integer_columns(items: list[Any]) -> list[list[int]]:
+def integer_columns(items: Any) -> list[list[int]]:
     """The values of each field that is one integer in every item. The labels are among them."""
+    if not isinstance(items, list):  # a batch that the data set has collated
+        return []
     columns = zip(*map(_fields, items), strict=False)
     return [list(map(int, column)) for column in columns if all(map(_is_integer, column))]
 

@@ -5,9 +5,11 @@ batch drawn last. That holds only while the loop uses the batches in order, so o
 """
 
 import functools
+import json
 import operator
 import threading
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -28,13 +30,14 @@ from torch.utils.data import (
 
 from .. import _compat
 from .._checks import refuse_recomputation
-from .._warnings import warn
 from .collation import (
     ROWS_CHANGED,
     Collate,
     changes_rows,
     collate_copies,
+    integer_columns,
     integer_vectors,
+    keeping_random_state,
     kept_positions,
 )
 from .dataset import fetch_items, is_map_style, is_placeholder, sample_numbers, whole_dataset
@@ -58,11 +61,7 @@ which of them it gets next.
   - For mixup or CutMix, call criterion.targets(y) at every step, burn-in included.
   - To evaluate, put the whole loop under torch.no_grad(), or call criterion.eval() first.
   - To peek, use next(iter(loader)), which keeps no iterator alive."""
-_MAY_BE_SHARD = f"""\
-this rank's tracked loader reads the whole of its data set. If ranks hold different shards, each \
-numbers its own from zero and they overwrite each other's rows, which the label check cannot see \
-here. Give each rank the whole data set and a sampler that divides it or, before sharding, \
-{_USE_INDEX}."""
+_COMPARED_ITEMS = 16  # whose labels ranks compare
 _TELLING_ROWS = 16  # with fewer, edited labels could be another batch's by chance
 _END = object()  # a batch may be None
 
@@ -78,8 +77,6 @@ class Criterion(Protocol):
     def visits(self) -> Tensor: ...
     @property
     def sync(self) -> bool: ...
-    @property
-    def check_labels(self) -> bool: ...
     @property
     def process_group(self) -> "dist.ProcessGroup | None": ...
     def track(self, loader: Loader) -> Loader: ...
@@ -135,9 +132,8 @@ def observed_batches(loader: "Tracked") -> Iterator[tuple[Any, NDArray[np.int64]
     """``(batch, numbers)`` for ``refresh``. It leaves a running loop over the loader alone."""
     epoch, criterion = _Epoch(loader), loader._criterion
     tracker = _trackers_of(loader)[criterion]
-    tracker.check_same_samples(epoch.dataset, criterion)
-    if epoch.may_be_shard:
-        tracker.warn_once(_MAY_BE_SHARD)
+    tracker.check_same_samples(epoch.data_loader.dataset, criterion)
+    tracker.check_same_on_all_ranks(epoch.data_loader, criterion)
     while (drawn := epoch.draw()) is not None:
         batch, samples = drawn
         if samples.are_rows_changed:
@@ -157,7 +153,8 @@ class Tracker:
         self._epoch: Callable[[], _Epoch | None] = lambda: None
         self._is_recorded = False
         self._positions: NDArray[np.int64] | None = None
-        self._warnings_given: set[str] = set()
+        self._comparison_key: str | None = None
+        self._agrees_with_ranks = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tracker, ()  # a copy of the criterion is not in the original's loop
@@ -185,7 +182,7 @@ class Tracker:
 
     def forget_samples(self) -> None:
         """The table has been renumbered, so the next data set need not be the last one."""
-        self._positions = None
+        self._positions, self._comparison_key, self._agrees_with_ranks = None, None, False
 
     def follow(self, epoch: "_Epoch") -> None:
         """The next calls are about the batch that ``epoch`` has just drawn."""
@@ -216,10 +213,28 @@ class Tracker:
             )
         self._positions = positions
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings_given:
-            self._warnings_given.add(message)
-            warn(message)
+    def check_same_on_all_ranks(self, loader: DataLoader[Any], criterion: Criterion) -> None:
+        """Before a first write to a shared table, compare the data set with the first rank's here.
+
+        They meet in the group's store, where no rank waits, since some may not track at all. The
+        write is a collective, so an error on a later rank still stops it on all of them.
+        """
+        if self._agrees_with_ranks or not _shares_table(criterion):
+            return
+        group: Any = criterion.process_group or dist.group.WORLD
+        store, prefix = group.get_group_store(), f"softtarget/{criterion.num_samples}"
+        if self._comparison_key is None:  # ranks first use their criteria in the same order
+            self._comparison_key = f"{prefix}/{store.add(f'{prefix}/rank {group.rank()}', 1)}"
+        ours = _describe_data(loader) | {"rank": dist.get_rank()}
+        first = json.loads(store.compare_set(self._comparison_key, "", json.dumps(ours)))
+        if not _is_same_data(ours, first):
+            raise ValueError(
+                f"ranks {first['rank']} and {ours['rank']} track different data sets. Each numbers "
+                "its own from zero, so they would overwrite each other's averages. Give every rank "
+                "the same data set, split with the same seed, and a sampler that divides it or, "
+                f"before sharding, {_USE_INDEX}"
+            )
+        self._agrees_with_ranks = True
 
     def _use_batch(self, shape: tuple[int, ...], record: bool) -> Tensor:
         epoch = self._epoch()
@@ -241,7 +256,7 @@ class Tracker:
             )
         epoch.is_batch_used = True
         if self not in epoch.used_by:
-            self.check_same_samples(epoch.dataset, criterion)
+            self.check_same_samples(epoch.data_loader.dataset, criterion)
             epoch.used_by.add(self)
         if shape != numbers.shape:
             raise ValueError(
@@ -252,8 +267,8 @@ class Tracker:
             )
         if are_rows_changed:
             raise ValueError(ROWS_CHANGED)
-        if epoch.may_be_shard and not (criterion.check_labels and (record or self._is_recorded)):
-            self.warn_once(_MAY_BE_SHARD)
+        if record and epoch.is_distributed and not self._agrees_with_ranks:
+            self.check_same_on_all_ranks(epoch.data_loader, criterion)
         return torch.from_numpy(numbers)
 
     @_compat.never_compiled
@@ -269,8 +284,8 @@ class _Epoch:
         source = _data_loader_of(loader)
         # Options can be assigned, and a process group started, after track().
         _check_trackable(source, loader._criterion)
-        self.dataset = source.dataset
-        self.may_be_shard = _may_read_a_shard(source, loader._criterion)
+        self.data_loader = source
+        self.is_distributed = dist.is_available() and dist.is_initialized()
         self.criteria = {tracker: criterion for criterion, tracker in _trackers_of(loader).items()}
         self.used_by: set[Tracker] = set()
         self.is_in_step = True  # no batch has been passed over unused
@@ -496,12 +511,40 @@ def _check_trackable(loader: DataLoader[Any], criterion: Criterion) -> None:
         )
 
 
-def _may_read_a_shard(loader: DataLoader[Any], criterion: Criterion) -> bool:
-    """Whether ranks share a table, and yet the sampler leaves no samples to the other ranks."""
-    sampler, dataset = _sampler_of(loader), cast(Any, loader.dataset)
-    if not _shares_table(criterion) or isinstance(sampler, DistributedSampler):
+def _describe_data(loader: DataLoader[Any]) -> dict[str, Any]:
+    """What tells two ranks' data sets apart. Items are read only if the sampler reads them all."""
+    positions, sampler = whole_dataset(loader.dataset)[1], _sampler_of(loader)
+    is_divided = isinstance(sampler, DistributedSampler)
+    reads_all = not is_divided and operator.length_hint(sampler) == len(positions)
+    takes_single_keys = loader.batch_sampler is not None
+    labels = _some_labels(loader, len(positions)) if reads_all and takes_single_keys else []
+    return {"positions": zlib.crc32(positions.tobytes()), "labels": labels}
+
+
+def _some_labels(loader: DataLoader[Any], length: int) -> list[list[int]]:
+    """The integer fields of a few items, other than their positions and those drawn at random."""
+    keys = np.unique(np.linspace(0, length - 1, _COMPARED_ITEMS).astype(int)).tolist()
+    # As the loader would read them, since a data set may open its files only in a worker.
+    reader = DataLoader(
+        loader.dataset,
+        batch_sampler=[keys, keys],
+        collate_fn=integer_columns,
+        num_workers=min(loader.num_workers, 1),
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context if loader.num_workers else None,
+    )
+    with keeping_random_state():
+        first, second = reader
+    return [column for column in first if column in second and column != keys]
+
+
+def _is_same_data(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    if ours["positions"] != theirs["positions"]:
         return False
-    return operator.length_hint(sampler) == len(dataset)
+    if not (ours["labels"] and theirs["labels"]) or ours["labels"] == theirs["labels"]:
+        return True
+    # The labels are one of the fields. Another may rightly differ, such as a rank's own seed.
+    return any(len(set(column)) > 1 and column in theirs["labels"] for column in ours["labels"])
 
 
 def _sampler_of(loader: DataLoader[Any]) -> Any:

@@ -1,6 +1,5 @@
 """A collate_fn or sampler may be the user's own, and rows under the wrong sample are refused."""
 
-import contextlib
 import itertools
 import random
 import warnings
@@ -10,7 +9,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, StackDataset, Subset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss, SoftTargetWarning
 from tests.support.filing import (
@@ -103,16 +110,6 @@ def train(criterion, loader, epochs=4):
     for _ in range(epochs):
         for batch in loader:
             criterion(*batch)
-
-
-@contextlib.contextmanager
-def warns(pattern):
-    """As ``pytest.warns``, with other warnings allowed."""
-    with warnings.catch_warnings(record=True) as given:
-        warnings.simplefilter("always")
-        yield
-    (warning,) = (w for w in given if pattern in str(w.message))
-    assert warning.category is SoftTargetWarning
 
 
 @pytest.mark.parametrize(
@@ -285,15 +282,66 @@ def test_repeated_augmentation_over_ranks(rank, size):
 
 
 @pytest.mark.parametrize("world", [2], indirect=True)
+@pytest.mark.parametrize("kind", ["subset", "copy", "sorted by class", "split with own seed"])
+@pytest.mark.parametrize("use", ["record", "refresh"])
 @on_every_rank
-def test_a_shard_on_each_rank_is_reported(rank, size):
-    shard = Subset(DATASET, range(rank, SAMPLES, size))
-    checked, unchecked, refreshed = (
-        SoftTargetLoss(len(shard), CLASSES, check_labels=check) for check in (True, False, True)
-    )
-    with warns("had label"):
-        train(checked, checked.track(make_loader(shard)), epochs=1)
-    with warns("If ranks hold different shards"):
-        train(unchecked, unchecked.track(make_loader(shard)), epochs=1)
-    with warns("If ranks hold different shards"):
-        refreshed.refresh(nn.Identity(), refreshed.track(make_loader(shard)))
+def test_ranks_with_different_data_sets_are_refused_before_anything_is_written(
+    rank, size, kind, use
+):
+    shard = {
+        "copy": TensorDataset(*DATASET[rank::size]),
+        "sorted by class": TensorDataset(LOGITS[rank::size], torch.full((5,), rank)),
+    }.get(kind, Subset(DATASET, range(rank, SAMPLES, size)))
+    sampler = DistributedSampler(shard) if kind == "split with own seed" else None
+    criterion = SoftTargetLoss(len(shard), CLASSES, check_labels=False)
+    loader = criterion.track(DataLoader(shard, 2, sampler=sampler))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"ranks \d and \d track different data sets"):
+            train(criterion, loader) if use == "record" else criterion.refresh(
+                nn.Identity(), loader
+            )
+    assert not criterion.visits.any()
+
+
+class Augmented(list):
+    """Has a field that is drawn at random and one of the rank's own, and needs a worker if told."""
+
+    def __init__(self, rank, needs_worker):
+        super().__init__(range(SAMPLES))
+        self.rank, self.needs_worker = rank, needs_worker
+
+    def __getitem__(self, key):
+        assert (get_worker_info() is not None) == self.needs_worker
+        return *DATASET[key], random.randrange(1000), 100 * self.rank + key
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@pytest.mark.parametrize("workers", [0, 1])
+@on_every_rank
+def test_every_rank_may_read_the_whole_of_one_data_set(rank, size, workers):
+    torch.manual_seed(rank)
+    random.seed(rank)
+    options = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+    criterion = make_criterion(check_labels=False)
+    loader = criterion.track(make_loader(Augmented(rank, bool(workers)), **options))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", SoftTargetWarning)
+        criterion.refresh(nn.Identity(), loader)
+        for logits, labels, *_ in loader:
+            criterion(logits, labels)
+    assert_filed(criterion, 2 * size)
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@on_every_rank
+def test_each_fold_and_each_reindexed_table_is_compared_anew(rank, size):
+    def train_on(criterion, samples):
+        train(criterion, criterion.track(make_loader(Subset(DATASET, samples))), epochs=1)
+
+    for fold in (range(5), range(5, 10)):
+        criterion = make_criterion(5)
+        train_on(criterion, fold)
+        assert (criterion.visits == size).all()
+    criterion.reindex([-1] * 5)
+    with pytest.raises(ValueError, match="track different data sets"):
+        train_on(criterion, range(rank, SAMPLES, size))
