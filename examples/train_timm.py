@@ -25,7 +25,7 @@ criterion = BinaryCrossEntropy(smoothing=0.0)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 for epoch in range(EPOCHS):
     mixup.mixup_enabled = epoch < EPOCHS - 1
-    if epoch >= 2 and epoch % 2 == 0:
+    if epoch in range(soft.burn_in, EPOCHS, 2):
         soft.refresh(model, loader)
     for x, y in loader:
         x, y = mixup(x, soft.targets(y))

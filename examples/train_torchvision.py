@@ -44,7 +44,7 @@ if path.exists():
 for epoch in range(epochs_done, EPOCHS):
     torch.manual_seed(epoch)  # a repeated epoch is augmented as it was the first time
     sampler.set_epoch(epoch)
-    if epoch >= 2 and epoch % 2 == 0:
+    if epoch in range(soft.burn_in, EPOCHS, 2):
         soft.refresh(averaged, soft.track(clean_loader))
     for x, y in loader:
         x, y = mix(x, soft.targets(y))

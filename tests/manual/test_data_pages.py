@@ -67,6 +67,12 @@ def test_each_row_follows_its_file(trained):
     trained["train"](criterion, names["train_set"], epochs=1)
 
 
+def test_only_the_relabelled_samples_start_anew(trained):
+    names = run_page(CLEANING, trained, headings=["Relabelling in place"])
+    assert [names["train_set"][sample][1] for sample in (0, 50)] == [1, 2]
+    assert names["criterion"].visits.tolist() == [1 if n in (0, 50) else 10 for n in range(120)]
+
+
 def test_without_reindex_a_moved_file_gives_a_warning(trained):
     file = files_of(trained["train_set"])[0]
     file.rename(trained["root"] / "red" / file.name)

@@ -165,6 +165,13 @@ def test_mixed_images_mix_the_targets_and_are_not_recorded(heading, losses, smoo
         torch.testing.assert_close(loss, losses(model[1](shares), shares @ target).mean())
 
 
+def test_mixed_images_are_first_refreshed_when_burn_in_ends():
+    names = run_page(PAGE, headings=["Set-up", "Mixed images"])
+    names["EPOCHS"] = 6
+    criterion = names["train_mixed"](lambda x, target: (x, target), burn_in=5)
+    assert (criterion.visits == criterion.burn_in + 1).all()
+
+
 def test_adversarial_training():
     r = Recipe("Adversarial training")
     r.assert_visited_once_an_epoch()
