@@ -263,18 +263,17 @@ def test_an_index_with_duplicates_is_not_trusted(tmp_path, convert):
         new_trainer(arguments, train_dataset=with_index(CLASSES))
 
 
-@pytest.mark.parametrize("is_own", [True, False], ids=["criterion", "softtarget"])
-def test_grouping_by_length_reads_its_column(tmp_path, is_own):
-    lengths = [100 - n for n in range(SAMPLES)]
-    dataset = as_arrow([item | {"length": n} for item, n in zip(new_items(), lengths, strict=True)])
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["plain", "indexed"])
+def test_a_column_of_lengths_spares_reading_the_items(tmp_path, is_wrapped):
+    read = []
+    dataset = as_arrow([item | {"length": 100 - n} for n, item in enumerate(new_items())])
+    dataset.set_transform(lambda rows: read.extend(rows.get("input_ids", [])) or rows)
     arguments = new_arguments(
         tmp_path, train_sampling_strategy="group_by_length", remove_unused_columns=False
     )
-    criterion = new_criterion() if is_own else None
-    loader = new_trainer(
-        arguments, train_dataset=dataset, criterion=criterion
-    ).get_train_dataloader()
-    assert list(loader.batch_sampler.sampler.lengths) == lengths
+    dataset = IndexedDataset(dataset) if is_wrapped else dataset
+    new_trainer(arguments, train_dataset=dataset).get_train_dataloader()
+    assert 0 < len(read) <= 2  # the first item tells the task
 
 
 @pytest.mark.parametrize("is_transformed", [False, True])

@@ -215,14 +215,6 @@ def test_a_data_set_that_filters_its_batches_is_refused(arguments, name):
         new_trainer(arguments, name, train_dataset=dataset).train()
 
 
-def test_a_collator_that_drops_an_item_is_refused(arguments):
-    def collate(items):
-        return new_data("bert-classes")["data_collator"](items[1:])
-
-    with pytest.raises(ValueError, match="made 3 rows of 4 items"):
-        new_trainer(arguments, "bert-classes", data_collator=collate).train()
-
-
 @pytest.mark.parametrize(
     ("loss", "error", "message"),
     [

@@ -5,6 +5,7 @@ import copy
 import random
 import sys
 import zlib
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
@@ -24,6 +25,8 @@ PROBABILITIES = "softtarget_probabilities"  # a batch's labels, if they came as 
 NO_ROW = -1
 
 _ITEMS_PER_FETCH = 64
+_CHECKED_BATCHES = 8
+_CPU = torch.device("cpu")
 
 Collator = Callable[[list[Any]], Any]
 
@@ -49,16 +52,22 @@ class Numbering:
         return self.fingerprint == old.fingerprint if self.fingerprint else is_same_dataset
 
     def _collate(self, items: list[Any]) -> dict[str, Any]:
-        batch = self._collator(items)
-        if not isinstance(batch, Mapping) or batch.get(label_key(batch)) is None:
-            found = sorted(batch) if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
-            raise ValueError(
-                f"the batch has no 'labels', only {found}: the training set's items must have "
-                "them, or the data collator must make them"
-            )
-        if not isinstance(labels := batch[label_key(batch)], Tensor):
-            raise TypeError(f"a batch's labels must be one tensor, got a {type(labels).__name__}")
-        return dict(batch)
+        # Copies, since some collators edit their items, which may be collated again.
+        return _with_labels(self._collator([_editable(item) for item in items]))
+
+    def _collate_alone(self, item: Any) -> dict[str, Any] | None:
+        """None for a placeholder: the collator drops it, and cannot make a batch of nothing.
+
+        An item that fails for another reason fails again in its batch.
+        """
+        try:
+            batch = self._collator([_editable(item)])
+        except Exception:
+            return None
+        if batch is None or (isinstance(batch, Mapping) and not batch):
+            return None
+        batch = _with_labels(batch)
+        return batch if batch[label_key(batch)].numel() else None
 
 
 class IndexNumbering(Numbering):
@@ -92,19 +101,45 @@ class PositionNumbering(Numbering):
 
     def __init__(self, dataset: Any, collator: Collator) -> None:
         super().__init__(collator)
-        self.num_rows = len(dataset)
+        self.num_rows, self._checked_batches = len(dataset), 0
 
     def __call__(self, numbered: list["_NumberedItem"]) -> dict[str, Any]:
-        batch = with_class_numbers(self._collate([item for item, _ in numbered]))
+        collated = self._collate([item for item, _ in numbered])
+        batch = with_class_numbers(collated)
         labels = batch["labels"]
         if labels.numel() != len(labels):
             raise _not_single_label(labels)
-        if len(labels) != len(numbered):
-            raise ValueError(
-                f"the data collator made {len(labels)} rows of {len(numbered)} items, so the "
-                "trainer cannot number them: it must keep one row for each item, in order"
-            )
-        return batch | {ROWS: torch.tensor([n for _, n in numbered]).view(labels.shape)}
+        numbers = self._numbers_of_rows(numbered, collated["labels"])
+        return batch | {ROWS: torch.tensor(numbers).view(labels.shape)}
+
+    def _numbers_of_rows(self, numbered: list["_NumberedItem"], labels: Tensor) -> list[int]:
+        """The labels show which items the collator has kept, and that it has kept their order."""
+        numbers = [number for _, number in numbered]
+        if [_stored_label(item) for item, _ in numbered] == labels.tolist():
+            return numbers
+        # Only the collator knows these items' labels, and asking it doubles its work.
+        is_whole = len(labels) == len(numbers)
+        if is_whole and self._checked_batches >= _CHECKED_BATCHES:
+            return numbers
+        with keeping_random_state(_CPU):
+            alone = [(self._collate_alone(item), number) for item, number in numbered]
+        kept = [(batch["labels"].flatten(), number) for batch, number in alone if batch]
+        # A collator that keeps every item of a batch may still be unable to take one alone.
+        if not is_whole or len(kept) == len(numbers):
+            own = torch.cat([labels.new_zeros(0), *(each for each, _ in kept)])
+            is_same_size = len(kept) == len(labels) and len(own) == labels.numel()
+            if not (
+                is_same_size and torch.allclose(own.float(), labels.flatten().float(), 0, 1e-3)
+            ):
+                raise ValueError(
+                    f"the data collator made {len(labels)} rows of {len(numbers)} items, whose "
+                    "labels are not those of the items, in order. It may drop placeholders, but "
+                    "must not mix rows. To reorder them, pass criterion=, wrap the data set in "
+                    "IndexedDataset, and let the collator keep each item's 'index' with its row"
+                )
+            numbers = [number for _, number in kept]
+        self._checked_batches += is_whole
+        return numbers
 
 
 class TokenNumbering(Numbering):
@@ -128,22 +163,41 @@ class TokenNumbering(Numbering):
         self.num_rows = int(self._offsets[-1])
         self.fingerprint = f"{zlib.crc32(self._checksums.tobytes()):08x}"
         if not self.num_rows:
+            self._collate([dataset[0]])  # the cause may be that the collator fails on every item
             raise ValueError(f"the training set has no token to predict: all labels are {IGNORED}")
 
     def __call__(self, numbered: list["_NumberedItem"]) -> dict[str, Any]:
         batch, numbers = self._collate([item for item, _ in numbered]), [n for _, n in numbered]
         labels, has_row = batch[label_key(batch)], self._has_row(batch)
-        spans = [self._offsets[number : number + 2].tolist() for number in numbers]
-        found, at = labels[has_row], 0
-        for number, (start, end) in zip(numbers, spans, strict=True):
-            if _checksum(found[at : at + end - start]) != self._checksums[number]:
-                raise _changed(number)
-            at += end - start
-        if at != len(found):
-            raise _changed(numbers[-1])
+        found = labels[has_row]
+        counts = [int(self._offsets[number + 1] - self._offsets[number]) for number in numbers]
+        parts: Sequence[Tensor] = found.split(counts) if sum(counts) == len(found) else ()
+        if [_checksum(part) for part in parts] != self._checksums[numbers].tolist():
+            parts = self._labels_despite_placeholders(numbered, counts, found)
         rows = torch.full_like(labels, NO_ROW, dtype=torch.int64)
-        rows[has_row] = torch.cat([torch.arange(*span, device=rows.device) for span in spans])
+        rows[has_row] = torch.cat(
+            [
+                torch.arange(len(part)) + start if count else torch.full((len(part),), NO_ROW)
+                for part, start, count in zip(parts, self._offsets[numbers], counts, strict=True)
+            ]
+        ).to(rows.device)
         return batch | {ROWS: rows}
+
+    def _labels_despite_placeholders(
+        self, numbered: list["_NumberedItem"], counts: list[int], found: Tensor
+    ) -> list[Tensor]:
+        """An item may be unreadable now and not when it was counted, or the other way round."""
+        with keeping_random_state(_CPU):
+            parts = [self._labels_of(item) for item, _ in numbered]
+        at = 0
+        for (_, number), count, part in zip(numbered, counts, parts, strict=True):
+            is_changed = count and len(part) and _checksum(part) != self._checksums[number]
+            if is_changed or _checksum(part) != _checksum(found[at : at + len(part)]):
+                raise _changed(number)
+            at += len(part)
+        if at != len(found):
+            raise _changed(numbered[-1].number)
+        return parts
 
     def _has_row(self, batch: Mapping[str, Any]) -> Tensor:
         """The labelled tokens, less those that only some paddings would have the model predict."""
@@ -166,12 +220,10 @@ class TokenNumbering(Numbering):
         return has_row
 
     def _labels_of(self, item: Any) -> Tensor:
-        tokens = item.get("input_ids") if isinstance(item, Mapping) else None
-        if self._task is not Task.SEQ2SEQ and tokens is not None and len(tokens) == 0:
-            return torch.zeros(0, dtype=torch.int64)  # collators cannot make a batch of nothing
-        batch = self._collate([copy.copy(item)])  # some collators edit their items
+        if (batch := self._collate_alone(item)) is None:
+            return torch.zeros(0, dtype=torch.int64)
         labels: Tensor = batch[label_key(batch)]
-        return labels[self._has_row(batch)] if labels.numel() else labels.flatten()
+        return labels[self._has_row(batch)]
 
 
 def number_samples(trainer: Trainer, dataset: Any, task: Task, reads_index: bool) -> Numbering:
@@ -209,13 +261,24 @@ def without_unused_columns(trainer: Trainer, dataset: Any) -> tuple[Any, Collato
 
 
 def first_item(trainer: Trainer, dataset: Any) -> Any:
-    """None for a stream, which reading could use up."""
+    """The first that is no empty placeholder. None for a stream, which reading could use up."""
     if not is_map_style(dataset):
         return None
     if len(dataset) == 0:
         raise ValueError("train_dataset is empty")
     with keeping_random_state(trainer.args.device):
-        return dataset[0]
+        for position in range(len(dataset)):
+            item = dataset[position]
+            values = item.values() if isinstance(item, Mapping) else [item]
+            if any(value is not None for value in values):
+                return item
+    raise ValueError("train_dataset has only empty items")
+
+
+def for_sampler(dataset: Any) -> Any:
+    """``Trainer`` reads a column of lengths only from a real ``datasets.Dataset``."""
+    is_wrapper = type(dataset) is IndexedDataset and _is_arrow(dataset.dataset)
+    return dataset.dataset if is_wrapper else dataset
 
 
 def label_key(batch: Mapping[str, Any]) -> str:
@@ -274,12 +337,14 @@ def _check_distinct(dataset: Any) -> None:
     if _is_arrow(dataset) and "index" in dataset.column_names:
         names = [name for name in ("index", "label", "labels") if name in dataset.column_names]
         dataset = dataset.with_format(None).select_columns(names).to_list()
-    if not isinstance(dataset, list | tuple) or np.ndim(dataset[0]["index"]):
+    if not isinstance(dataset, list | tuple):
         return
     advice = "If that column is not the sample number, rename it, and items are numbered in order"
     first: dict[int, int] = {}
     repeat = None
     for position, item in enumerate(dataset):
+        if not isinstance(item, Mapping) or item.get("index") is None or np.ndim(item["index"]):
+            continue
         earlier = first.setdefault(int(item["index"]), position)
         if earlier != position:
             repeat = f"items {earlier} and {position} both have the 'index' {int(item['index'])}"
@@ -288,6 +353,30 @@ def _check_distinct(dataset: Any) -> None:
                 raise ValueError(f"{repeat}, and different labels. {advice}")
     if repeat:
         warn(f"{repeat}, so they share one average. {advice}")
+
+
+def _with_labels(batch: Any) -> dict[str, Any]:
+    if not isinstance(batch, Mapping) or batch.get(label_key(batch)) is None:
+        found = sorted(batch) if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+        raise ValueError(
+            f"the batch has no 'labels', only {found}: the training set's items must have "
+            "them, or the data collator must make them"
+        )
+    if not isinstance(labels := batch[label_key(batch)], Tensor):
+        raise TypeError(f"a batch's labels must be one tensor, got a {type(labels).__name__}")
+    return dict(batch)
+
+
+def _editable(item: Any) -> Any:
+    return copy.copy(item) if isinstance(item, dict | UserDict | list) else item
+
+
+def _stored_label(item: Any) -> Any:
+    return _as_python(item.get("label", item.get("labels")) if isinstance(item, Mapping) else None)
+
+
+def _as_python(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _is_arrow(dataset: Any) -> bool:

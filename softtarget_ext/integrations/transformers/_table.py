@@ -1,6 +1,7 @@
 """The trainer's table: building it, filling it before training, and keeping it in checkpoints."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -40,6 +41,7 @@ _DRAWS = 16
 _LARGEST_DENSE_BYTES = 2**28
 
 _LOGITS_PER_CHUNK = 2**25
+_ITEMS_TRIED_AS_FILLER = 1024
 
 _TABLE_FILE = "softtarget.safetensors"
 _SHARDS_FOLDER = "softtarget"
@@ -115,12 +117,10 @@ def fill_table(
     rank, ranks = _place_among_ranks(criterion)
     size = args.per_device_eval_batch_size
     starts = range(rank * size, len(dataset) + rank * size, ranks * size)
-    shares = [range(len(dataset))[start : start + size] for start in starts]
-    # Each rank makes as many calls, since they may be collectives. A spare one reads item 0.
     loader = DataLoader(
         dataset,
-        batch_sampler=[list(share) or [0] for share in shares],
-        collate_fn=collator,
+        batch_sampler=[list(range(len(dataset))[start : start + size]) for start in starts],
+        collate_fn=functools.partial(_never_empty, collator, dataset),
         num_workers=args.dataloader_num_workers,
     )
     is_silent = args.disable_tqdm or args.process_index != 0
@@ -133,7 +133,7 @@ def fill_table(
             if step == 0 and may_fuse:
                 layer = find_output_layer(model, batch)
             rows, index, to_logits = _predictions(model, batch, task, layer)
-            kept = ((index != NO_ROW) & bool(shares[step])).nonzero()[:, 0]
+            kept = (index != NO_ROW).nonzero()[:, 0]
             for chunk in _chunks(kept, criterion, ranks, args.device):
                 logits = to_logits(rows[chunk]).to(args.device)
                 criterion.observe(logits, index[chunk].to(args.device))
@@ -173,6 +173,25 @@ def load_table(criterion: SoftTargetLoss, checkpoint: str, fingerprint: str | No
                 "order: resume with the same training set, shuffled and packed as before"
             )
     criterion.load_state_dict(load_file(file))
+
+
+def _never_empty(collator: Collator, dataset: Any, items: list[Any]) -> Any:
+    """A batch, even of no items or of placeholders alone: every rank must make as many calls.
+
+    Such a batch gets a readable item as a filler, whose rows are not observed.
+    """
+    if items:
+        with contextlib.suppress(Exception):  # a fault of another kind comes again below
+            return collator(items)
+    for position in range(min(len(dataset), _ITEMS_TRIED_AS_FILLER)):
+        filler = dataset[position]
+        try:
+            filler_rows = collator([filler])[ROWS]
+        except Exception:
+            continue
+        batch = collator([filler, *items])
+        return batch | {ROWS: batch[ROWS].masked_fill(torch.isin(batch[ROWS], filler_rows), NO_ROW)}
+    return collator(items)
 
 
 def _predictions(
