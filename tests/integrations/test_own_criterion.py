@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from softtarget_ext import IndexedDataset, SoftTargetLoss, SoftTargetWarning
+from softtarget_ext import IndexedDataset, SoftTargetLoss
 from tests.support.libraries import needs
 from tests.support.problem import (
     CLASSES,
@@ -252,15 +252,16 @@ def as_arrow(items):
 
 
 @pytest.mark.parametrize("convert", [list, as_arrow])
-def test_an_index_with_duplicates_is_not_trusted(tmp_path, convert):
-    def with_index(period):
-        return convert([item | {"index": n % period} for n, item in enumerate(new_items())])
-
+def test_only_copies_of_an_item_may_share_an_index(tmp_path, convert):
     arguments = new_arguments(tmp_path)
-    with pytest.raises(ValueError, match="items 0 and 7 both have the 'index' 0, and different"):
-        new_trainer(arguments, train_dataset=with_index(7))
-    with pytest.warns(SoftTargetWarning, match="share one average"):
-        new_trainer(arguments, train_dataset=with_index(CLASSES))
+    for period in (7, CLASSES):  # with other labels, and with the same
+        items = [item | {"index": n % period} for n, item in enumerate(new_items())]
+        with pytest.raises(ValueError, match=f"items 0 and {period} differ, but both have the"):
+            new_trainer(arguments, train_dataset=convert(items))
+
+    copies = [{"input_ids": torch.tensor([n + 1, 1]), "label": n, "index": n} for n in (0, 1, 2, 0)]
+    trainer = trained(arguments, train_dataset=convert(copies))
+    assert trainer.criterion.visits[:3].tolist() == [8, 4, 4]
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True], ids=["plain", "indexed"])

@@ -17,7 +17,6 @@ from tqdm.auto import tqdm
 from transformers import Trainer
 
 from ..._data.dataset import IndexedDataset, fetch_separate_items, is_map_style, sample_numbers
-from ..._warnings import warn
 from ._tasks import IGNORED, Task
 
 ROWS = "softtarget_rows"  # a batch's rows, shaped as its labels
@@ -333,26 +332,28 @@ class _NumberedDataset(IndexedDataset):
 
 
 def _check_distinct(dataset: Any) -> None:
-    """Other data sets may be slow to read whole, and are left to the criterion's label check."""
+    """An "index" may repeat only with its whole item, as when a rare class is oversampled.
+
+    A data set that computes its items may be slow or random, and is left to the label check.
+    """
     if _is_arrow(dataset) and "index" in dataset.column_names:
-        names = [name for name in ("index", "label", "labels") if name in dataset.column_names]
-        dataset = dataset.with_format(None).select_columns(names).to_list()
-    if not isinstance(dataset, list | tuple):
+        dataset = dataset.with_format(None)
+        indices = dataset["index"][:]
+    elif isinstance(dataset, list | tuple):
+        indices = [item.get("index") if isinstance(item, Mapping) else None for item in dataset]
+    else:
         return
-    advice = "If that column is not the sample number, rename it, and items are numbered in order"
     first: dict[int, int] = {}
-    repeat = None
-    for position, item in enumerate(dataset):
-        if not isinstance(item, Mapping) or item.get("index") is None or np.ndim(item["index"]):
+    for position, index in enumerate(indices):
+        if index is None or np.ndim(index):
             continue
-        earlier = first.setdefault(int(item["index"]), position)
-        if earlier != position:
-            repeat = f"items {earlier} and {position} both have the 'index' {int(item['index'])}"
-            labels = [each.get("label", each.get("labels")) for each in (dataset[earlier], item)]
-            if not np.array_equal(*labels):
-                raise ValueError(f"{repeat}, and different labels. {advice}")
-    if repeat:
-        warn(f"{repeat}, so they share one average. {advice}")
+        earlier = first.setdefault(int(index), position)
+        if earlier != position and _as_python(dataset[earlier]) != _as_python(dataset[position]):
+            raise ValueError(
+                f"items {earlier} and {position} differ, but both have the 'index' {int(index)}, "
+                "so they would share one average. If that column is not the sample number, "
+                "rename it, and the trainer numbers items by position"
+            )
 
 
 def _with_labels(batch: Any) -> dict[str, Any]:
@@ -376,6 +377,11 @@ def _stored_label(item: Any) -> Any:
 
 
 def _as_python(value: Any) -> Any:
+    """With lists in place of arrays, so that ``==`` gives one answer."""
+    if isinstance(value, Mapping):
+        return {key: _as_python(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_python(each) for each in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
