@@ -1,7 +1,6 @@
-"""The criterion that the trainer builds, the warning about its schedule, and what it refuses."""
+"""The criterion that the trainer builds, the check of its schedule, and what it refuses."""
 
 import random
-import warnings
 from unittest import mock
 
 import pytest
@@ -57,23 +56,50 @@ def test_a_large_table_is_sampled(arguments):
 
 
 @pytest.mark.parametrize(
-    ("length", "options", "warns"),
+    ("length", "options", "message"),
     [
-        ({"num_train_epochs": 1}, {}, True),
-        ({"num_train_epochs": 1.5}, {}, False),
-        ({"num_train_epochs": 3}, {"burn_in": 2, "update_every": 2}, True),
-        ({"num_train_epochs": 4}, {"burn_in": 2, "update_every": 2}, False),
-        ({"max_steps": 3}, {}, True),
-        ({"max_steps": 4}, {}, False),
+        ({"num_train_epochs": 1}, {}, r"in 1 epoch.*for 2 epochs or more, call trainer\.refresh"),
+        ({"num_train_epochs": 3}, {"burn_in": 2}, "for 4 epochs or more, lower burn_in"),
+        ({"num_train_epochs": 4}, {"online": False}, r"online=False.*trainer\.refresh"),
+        ({"max_steps": 1}, {"online": False}, r"online=False.*trainer\.refresh"),
     ],
 )
-def test_a_run_that_is_too_short_warns(tmp_path, length, options, warns):
+def test_a_table_that_cannot_act_is_refused_until_it_is_filled(tmp_path, length, options, message):
     trainer = new_trainer(new_arguments(tmp_path, **length), softtarget=options)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.raises(ValueError, match=message):
         trainer.train()
-    ours = [str(warning.message) for warning in caught if warning.category is SoftTargetWarning]
-    assert ["cannot take effect" in text and "refresh()" in text for text in ours] == [True] * warns
+    assert not trainer.criterion.visits.any()
+    torch.testing.assert_close(trainer.model.state_dict(), new_model().state_dict(), rtol=0, atol=0)
+    trainer.refresh()
+    assert trained(trainer).state.global_step > 0
+
+
+@pytest.mark.parametrize(
+    ("length", "options"),
+    [
+        ({"num_train_epochs": 1.5}, {}),
+        ({"num_train_epochs": 4}, {"burn_in": 2, "update_every": 2}),
+        ({"max_steps": 4}, {}),
+        ({"num_train_epochs": 1}, {"gamma": 0}),
+    ],
+)
+@pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning")
+def test_a_run_that_is_just_long_enough(tmp_path, length, options):
+    trainer = trained(new_trainer(new_arguments(tmp_path, **length), softtarget=options))
+    assert trainer.state.global_step == trainer.state.max_steps
+
+
+def test_a_run_that_max_steps_cuts_short_only_warns(tmp_path):
+    with pytest.warns(SoftTargetWarning, match="cannot take effect in 1 epoch"):
+        assert trained(new_trainer(new_arguments(tmp_path, max_steps=3))).state.global_step == 3
+
+
+def test_a_resumed_run_that_is_too_short_only_warns(tmp_path):
+    arguments = new_arguments(tmp_path, num_train_epochs=1, save_strategy="steps", save_steps=2)
+    trained(new_trainer(arguments, "bert-classes", softtarget={"gamma": 0}))
+    trainer = new_trainer(arguments, "bert-classes", softtarget={"gamma": 0.5})
+    with pytest.warns(SoftTargetWarning, match="cannot take effect in 1 epoch"):
+        assert trained(trainer, str(tmp_path / "checkpoint-2")).state.global_step == 3
 
 
 def test_a_criterion_in_evaluation_mode_still_trains(arguments):

@@ -258,9 +258,9 @@ def test_a_compiled_model(tmp_path):
 def test_evaluation_is_the_stock_trainers(tmp_path, name):
     items, arguments = (
         new_data(name)["train_dataset"],
-        new_arguments(tmp_path, eval_strategy="epoch"),
+        new_arguments(tmp_path, eval_strategy="epoch", num_train_epochs=3),
     )
     ours = trained(new_trainer(arguments, name, eval_dataset=items, softtarget=SAMPLED))
     stock = new_trainer(arguments, name, hf.Trainer, model=ours.model, eval_dataset=items)
     assert ours.evaluate()["eval_loss"] == stock.evaluate()["eval_loss"]
-    assert (ours.criterion.visits == 2).all()
+    assert (ours.criterion.visits == 3).all()

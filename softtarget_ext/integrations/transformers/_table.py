@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -46,6 +46,8 @@ _ITEMS_TRIED_AS_FILLER = 1024
 _TABLE_FILE = "softtarget.safetensors"
 _SHARDS_FOLDER = "softtarget"
 
+_Value = TypeVar("_Value")
+
 
 def build_criterion(
     trainer: Trainer, task: Task, num_samples: int, options: Mapping[str, Any]
@@ -81,27 +83,45 @@ def check_criterion(criterion: SoftTargetLoss, rows: int) -> None:
         )
 
 
-def warn_if_too_short(criterion: SoftTargetLoss, epochs: int) -> bool:
-    """Warn if no sample will meet an average from an earlier visit. Returns whether it did."""
+def check_it_can_act(criterion: SoftTargetLoss, epochs: int, may_be_short: bool) -> None:
+    """Raise if no sample will meet an average from an earlier visit. Call it on every rank."""
     burn_in = criterion.burn_in
-    if criterion.gamma == 0 or not criterion.online:
-        return False
+    if criterion.gamma == 0 or (criterion.online and epochs > burn_in + 1):
+        return
     # A table may come filled, by refresh() or an earlier run.
-    if epochs > burn_in + 1 or (local_visits(criterion) > burn_in + 1 - epochs).any():
-        return False
-    warn(
-        f"SoftTarget cannot take effect in {epochs} epoch(s) with burn_in={burn_in}: averages "
-        f"start in epoch {burn_in + 1}, where they only scale cross-entropy's gradient. Call "
-        f"trainer.refresh() before train(), train for {burn_in + 2} epochs or more"
-        + (", or lower burn_in" if burn_in else "")
-    )
-    return True
+    visits = most_visits(criterion)
+    if not criterion.online:
+        if visits <= burn_in:
+            raise ValueError(
+                "with online=False training writes no averages, and the table has none, so this "
+                "would be plain cross-entropy. Call trainer.refresh() before train(), or set "
+                "online=True. If a callback fills the table later, keep gamma=0 until then"
+            )
+    elif visits + epochs <= burn_in + 1:
+        message = (
+            f"SoftTarget cannot take effect in {epochs} epoch(s) with burn_in={burn_in}: averages "
+            f"start in epoch {burn_in + 1}, where they only scale cross-entropy's gradient. Train "
+            f"for {burn_in + 2} epochs or more, {'lower burn_in, ' if burn_in else ''}call "
+            "trainer.refresh() before train(), or set gamma=0 for plain cross-entropy"
+        )
+        if not may_be_short:
+            raise ValueError(message)
+        warn(message)
 
 
-def local_visits(criterion: SoftTargetLoss) -> Tensor:
-    """The visits of the samples that this rank holds."""
+def most_visits(criterion: SoftTargetLoss) -> int:
+    """Of any sample. Every rank must ask, and those that share a table get the same answer."""
     visits = criterion.visits
-    return visits.to_local() if isinstance(visits, DTensor) else visits
+    own = visits.to_local() if isinstance(visits, DTensor) else visits
+    return max(from_each_rank(criterion, int(own.max()) if len(own) else 0))
+
+
+def from_each_rank(criterion: SoftTargetLoss, value: _Value) -> list[_Value]:
+    """``value`` as each of the ranks that share the table has it."""
+    values = [value] * _place_among_ranks(criterion)[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value, criterion.process_group)
+    return values
 
 
 def fill_table(

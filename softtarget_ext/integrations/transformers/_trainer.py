@@ -70,7 +70,7 @@ class SoftTargetMixin(_Base):
         self.__options = dict(softtarget or {}) if criterion is None else None
         self.__numbering: Numbering | None = None
         self.__layers: dict[nn.Module, OutputLayer | None] = {}
-        self.__checks_schedule = self.__has_warned = self.__has_run_loss = False
+        self.__is_first_step = self.__has_run_loss = False
         self.__reads_index = False
         super().__init__(*args, **kwargs)
         model: Any = self.model
@@ -152,16 +152,18 @@ class SoftTargetMixin(_Base):
         return (loss, outputs) if return_outputs else loss
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """As in the trainer. Warns if the run is too short for SoftTarget to take effect."""
-        self.__checks_schedule = not self.__has_warned
+        """As in the trainer. Raises before the first step if SoftTarget could not take effect."""
+        self.__is_first_step = True
         self.__layers = {}
         return super().train(*args, **kwargs)
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         """As in the trainer."""
-        if self.__checks_schedule:  # only now has a resume, or a callback, filled the table
-            self.__checks_schedule = False
-            self.__has_warned = _table.warn_if_too_short(self.criterion, self.__epochs)
+        if self.__is_first_step:  # only now has a resume, or a callback, filled the table
+            self.__is_first_step = False
+            # A smoke test, or a run that has begun and whose checkpoint must not be lost.
+            may_be_short = self.args.max_steps > 0 or self.state.global_step > 0
+            _table.check_it_can_act(self.criterion, self.__epochs, may_be_short)
         self.__has_run_loss = False
         loss = super().training_step(model, *args, **kwargs)
         if not self.__has_run_loss:
@@ -232,7 +234,7 @@ class SoftTargetMixin(_Base):
         if old is None and self.__options is not None:
             self.criterion = _table.build_criterion(self, self.__task, new.num_rows, self.__options)
         elif old is not None and not new.has_rows_of(old, is_same_data):
-            if _table.local_visits(self.criterion).any():
+            if _table.most_visits(self.criterion):
                 raise ValueError(
                     "the training set or its labels have changed, but the SoftTarget table holds "
                     "averages for the earlier ones: call trainer.criterion.reset() first"
