@@ -25,16 +25,18 @@ NO_ROW = -1
 
 _ITEMS_PER_FETCH = 64
 _CHECKED_BATCHES = 8
+_ITEMS_IN_FINGERPRINT = 256
 _CPU = torch.device("cpu")
 
 Collator = Callable[[list[Any]], Any]
+# Facts about the samples, by name. Two training sets are compared on those that both have.
+Fingerprint = dict[str, str]
 
 
 class Numbering:
     """The collator of the training loader. It calls the user's, and adds ``ROWS`` to the batch."""
 
     num_rows = 0  # the least that the table needs
-    fingerprint: str | None = None  # equal for two numberings that give rows the same labels
 
     def __init__(self, collator: Collator) -> None:
         self._collator = collator
@@ -48,7 +50,33 @@ class Numbering:
 
     def has_rows_of(self, old: "Numbering", is_same_dataset: bool) -> bool:
         """Whether a table that was filled under ``old`` is still right."""
-        return self.fingerprint == old.fingerprint if self.fingerprint else is_same_dataset
+        return is_same_dataset
+
+    def fingerprint(self, dataset: Any) -> Fingerprint:
+        """Of evenly spaced items, since reading them all may take as long as an epoch."""
+        if not is_map_style(dataset):
+            return {}
+        # A data set that computes its inputs may augment them at random.
+        is_stored = isinstance(dataset, list | tuple) or (
+            _is_arrow(dataset) and dataset.format["type"] != "custom"
+        )
+        facts = {"number of items": str(self.num_rows)} if self.num_rows else {}
+        positions = np.linspace(0, len(dataset) - 1, _ITEMS_IN_FINGERPRINT).round().astype(int)
+        with keeping_random_state(_CPU):
+            for position in np.unique(positions).tolist():
+                item = dataset[position]
+                if (batch := self._collate_alone(item)) is None:
+                    continue
+                sample = self._sample_of(batch, position)
+                labels = with_class_numbers(batch)["labels"]
+                facts[f"label of sample {sample}"] = f"{_checksum(labels):08x}"
+                if is_stored and isinstance(item, Mapping) and "input_ids" in item:
+                    tokens = repr(_as_python(item["input_ids"])).encode()
+                    facts[f"tokens of sample {sample}"] = f"{zlib.crc32(tokens):08x}"
+        return facts
+
+    def _sample_of(self, batch: Mapping[str, Any], position: int) -> int:
+        return position
 
     def _collate(self, items: list[Any]) -> dict[str, Any]:
         # Copies, since some collators edit their items, which may be collated again.
@@ -93,6 +121,9 @@ class IndexNumbering(Numbering):
 
     def has_rows_of(self, old: Numbering, is_same_dataset: bool) -> bool:
         return isinstance(old, IndexNumbering)
+
+    def _sample_of(self, batch: Mapping[str, Any], position: int) -> int:
+        return int(torch.as_tensor(batch.get("index", position)).flatten()[0])
 
 
 class PositionNumbering(Numbering):
@@ -160,7 +191,6 @@ class TokenNumbering(Numbering):
                 counts[number + 1], self._checksums[number] = len(labels), _checksum(labels)
         self._offsets = counts.cumsum()
         self.num_rows = int(self._offsets[-1])
-        self.fingerprint = f"{zlib.crc32(self._checksums.tobytes()):08x}"
         if not self.num_rows:
             self._collate([dataset[0]])  # the cause may be that the collator fails on every item
             raise ValueError(f"the training set has no token to predict: all labels are {IGNORED}")
@@ -181,6 +211,12 @@ class TokenNumbering(Numbering):
             ]
         ).to(rows.device)
         return batch | {ROWS: rows}
+
+    def has_rows_of(self, old: Numbering, is_same_dataset: bool) -> bool:
+        return isinstance(old, TokenNumbering) and np.array_equal(self._checksums, old._checksums)
+
+    def fingerprint(self, dataset: Any) -> Fingerprint:
+        return {"tokens": f"{zlib.crc32(self._checksums.tobytes()):08x}"}
 
     def _labels_despite_placeholders(
         self, numbered: list["_NumberedItem"], counts: list[int], found: Tensor
@@ -250,6 +286,10 @@ def number_samples(trainer: Trainer, dataset: Any, task: Task, reads_index: bool
     show_progress = not trainer.args.disable_tqdm and trainer.is_world_process_zero()
     with keeping_random_state(trainer.args.device):
         return TokenNumbering(kept, collator, task, show_progress)
+
+
+def first_difference(one: Fingerprint, other: Fingerprint) -> str | None:
+    return next((name for name, fact in one.items() if other.get(name, fact) != fact), None)
 
 
 def without_unused_columns(trainer: Trainer, dataset: Any) -> tuple[Any, Collator]:

@@ -1,18 +1,14 @@
-"""The trainer's table: building it, filling it before training, and keeping it in checkpoints."""
+"""The trainer's table: building it, checking that it can act, and filling it before training."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
@@ -42,9 +38,6 @@ _LARGEST_DENSE_BYTES = 2**28
 
 _LOGITS_PER_CHUNK = 2**25
 _ITEMS_TRIED_AS_FILLER = 1024
-
-_TABLE_FILE = "softtarget.safetensors"
-_SHARDS_FOLDER = "softtarget"
 
 _Value = TypeVar("_Value")
 
@@ -116,9 +109,18 @@ def most_visits(criterion: SoftTargetLoss) -> int:
     return max(from_each_rank(criterion, int(own.max()) if len(own) else 0))
 
 
+def ranks_sharing(criterion: SoftTargetLoss) -> list[int]:
+    """The ranks that keep one table with this one, as the whole job numbers them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return [0]
+    if not criterion.sync:
+        return [dist.get_rank()]
+    return dist.get_process_group_ranks(criterion.process_group or dist.group.WORLD)
+
+
 def from_each_rank(criterion: SoftTargetLoss, value: _Value) -> list[_Value]:
     """``value`` as each of the ranks that share the table has it."""
-    values = [value] * _place_among_ranks(criterion)[1]
+    values = [value] * len(ranks_sharing(criterion))
     if len(values) > 1:
         dist.all_gather_object(values, value, criterion.process_group)
     return values
@@ -134,7 +136,8 @@ def fill_table(
     may_fuse: bool,
 ) -> None:
     """Observe the predictions of ``model`` for each item once. Ranks share the work."""
-    rank, ranks = _place_among_ranks(criterion)
+    ranks = len(ranks_sharing(criterion))
+    rank = dist.get_rank(criterion.process_group) if ranks > 1 else 0
     size = args.per_device_eval_batch_size
     starts = range(rank * size, len(dataset) + rank * size, ranks * size)
     loader = DataLoader(
@@ -160,39 +163,6 @@ def fill_table(
 
     with keeping_random_state(args.device):
         in_evaluation_mode(model, observe_all)
-
-
-def save_table(
-    criterion: SoftTargetLoss, checkpoint: str, fingerprint: str | None, is_writer: bool
-) -> None:
-    """Call it on every rank. ``fingerprint`` stands for the numbering of the tokens."""
-    if criterion.shard:
-        state_dict_saver.save(
-            {"criterion": criterion}, checkpoint_id=Path(checkpoint, _SHARDS_FOLDER)
-        )
-    elif is_writer:
-        metadata = None if fingerprint is None else {"tokens": fingerprint}
-        save_file(criterion.state_dict(), Path(checkpoint, _TABLE_FILE), metadata)
-
-
-def load_table(criterion: SoftTargetLoss, checkpoint: str, fingerprint: str | None) -> None:
-    file, shards = Path(checkpoint, _TABLE_FILE), Path(checkpoint, _SHARDS_FOLDER)
-    if shards.is_dir():
-        state_dict_loader.load({"criterion": criterion}, checkpoint_id=shards)
-        return
-    if not file.is_file():
-        raise FileNotFoundError(
-            f"cannot resume without the SoftTarget table {file}; save_only_model and a plain "
-            "Trainer do not write it. To start a new table from these weights, load them "
-            "with from_pretrained and call train() without resume_from_checkpoint"
-        )
-    with safe_open(file, "pt") as saved:
-        if (saved.metadata() or {}).get("tokens") != fingerprint:
-            raise ValueError(
-                f"the SoftTarget table {file} was made for other tokens, or for these in another "
-                "order: resume with the same training set, shuffled and packed as before"
-            )
-    criterion.load_state_dict(load_file(file))
 
 
 def _never_empty(collator: Collator, dataset: Any, items: list[Any]) -> Any:
@@ -228,12 +198,6 @@ def _predictions(
     if layer and hidden:
         return hidden[0], calls[0].samples, layer.logits
     return calls[0].logits, calls[0].samples, lambda rows: rows
-
-
-def _place_among_ranks(criterion: SoftTargetLoss) -> tuple[int, int]:
-    if not (criterion.sync and dist.is_available() and dist.is_initialized()):
-        return 0, 1
-    return dist.get_rank(criterion.process_group), dist.get_world_size(criterion.process_group)
 
 
 def _chunks(

@@ -3,15 +3,17 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..._data.dataset import is_map_style
 from ..._module.loss import SoftTargetLoss
-from . import _loss, _numbering, _table, _tasks
+from . import _checkpoints, _loss, _numbering, _table, _tasks
 from ._loss import BatchLoss, OutputLayer
 from ._numbering import PROBABILITIES, ROWS, Numbering, without_unused_columns
 
@@ -29,8 +31,8 @@ class SoftTargetMixin(_Base):
 
     It handles causal language models, sequence-to-sequence models, and token and sequence
     classification. Each checkpoint holds the table in a file of its own, which
-    ``resume_from_checkpoint`` restores and ``from_pretrained`` ignores. The evaluation loss is
-    plain cross-entropy.
+    ``resume_from_checkpoint`` restores with its options, and ``from_pretrained`` ignores. The
+    evaluation loss is the model's own.
 
     Args:
         softtarget: Options of :class:`SoftTargetLoss`, for a criterion that the trainer builds
@@ -47,6 +49,7 @@ class SoftTargetMixin(_Base):
     """
 
     criterion: SoftTargetLoss
+    __own_choices: dict[str, Any]  # the criterion's options as the trainer last set them
     # What the numbering was made from.
     __dataset: Any
     __collator: Any
@@ -233,6 +236,7 @@ class SoftTargetMixin(_Base):
         new = _numbering.number_samples(self, dataset, self.__task, self.__reads_index)
         if old is None and self.__options is not None:
             self.criterion = _table.build_criterion(self, self.__task, new.num_rows, self.__options)
+            self.__own_choices = _checkpoints.options_of(self.criterion)
         elif old is not None and not new.has_rows_of(old, is_same_data):
             if _table.most_visits(self.criterion):
                 raise ValueError(
@@ -245,6 +249,34 @@ class SoftTargetMixin(_Base):
         self.__numbering, self.__collator = new, self.data_collator
         self.__dataset, self.__length = dataset, length
         return new
+
+    def __fingerprint(self) -> _numbering.Fingerprint:
+        """Of the data that the table was filled from, even if a callback has replaced it since."""
+        numbering = self.__numbering or self.__number(self.train_dataset)
+        return numbering.fingerprint(without_unused_columns(self, self.__dataset)[0])
+
+    def __take_options(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        """Take each ``saved`` option that the user has neither given nor assigned since."""
+        old, now = self.criterion, _checkpoints.options_of(self.criterion)
+        taken = {
+            name: value
+            for name, value in saved.items()
+            if name not in given and now[name] == self.__own_choices[name]
+        }
+        if old.shard and taken.get("draws", 0) is None:  # a dense table loads into a sharded one
+            del taken["draws"]
+        options = now | taken
+        options["weight"] = old.weight
+        if "weight" in taken:
+            options["weight"] = taken["weight"] and torch.tensor(taken["weight"])
+        if any(options[name] != now[name] for name in _checkpoints.FIXED_OPTIONS):
+            options |= {"backend": old.backend, "process_group": old.process_group}
+            self.criterion = SoftTargetLoss(
+                old.num_samples, old.num_classes, device=old.visits.device, **options
+            )
+        for name in taken.keys() - _checkpoints.FIXED_OPTIONS:
+            setattr(self.criterion, name, options[name])
+        self.__own_choices |= taken
 
     def _get_dataloader(  # type: ignore[override]
         self,
@@ -271,17 +303,33 @@ class SoftTargetMixin(_Base):
         if self.__reads_index and "index" not in kept_columns:
             kept_columns.append("index")
 
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self.args.should_save:
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            _checkpoints.remove_tables(Path(self._get_output_dir(trial), name))
+        super()._save_checkpoint(model, trial)
+
     # The table is training state, so it goes wherever the optimiser's state goes.
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
-        fingerprint = self.__numbering.fingerprint if self.__numbering else None
-        _table.save_table(self.criterion, output_dir, fingerprint, self.args.should_save)
+        _checkpoints.save_table(
+            self, self.criterion, Path(output_dir), self.__fingerprint(), self.__options is None
+        )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            fingerprint = self.__numbering.fingerprint if self.__numbering else None
-            _table.load_table(self.criterion, checkpoint, fingerprint)
+        if checkpoint is None:
+            return
+        saved = _checkpoints.find_table(Path(checkpoint), self.criterion)
+        if saved.is_users_criterion and self.__options is not None:
+            raise ValueError(
+                f"the run that wrote {checkpoint} was given criterion=, which the trainer cannot "
+                "build again: pass it as before"
+            )
+        _checkpoints.check_table(saved, Path(checkpoint), self.__fingerprint())
+        if self.__options is not None:
+            self.__take_options(saved.options, self.__options)
+        _checkpoints.load_table(self.criterion, saved, Path(checkpoint))
 
 
 class SoftTargetTrainer(SoftTargetMixin, Trainer):
