@@ -232,6 +232,20 @@ def test_each_rank_resumes_with_a_table_of_its_own(rank, size, tmp_path):
             resumed(new_trainer(arguments))
 
 
+@two_ranks
+@on_every_rank
+def test_ranks_with_different_data_are_refused(rank, size, tmp_path):
+    with launched(rank, size):
+        arguments = new_arguments(tmp_path, ddp_backend="gloo", num_train_epochs=3)
+        for name in ("llama", "bert-classes"):
+            items = new_data(name)["train_dataset"][:: -1 if rank else 1]
+            trainer = new_trainer(arguments, name, train_dataset=items)
+            for method in (trainer.refresh, trainer.train):
+                with pytest.raises(ValueError, match=r"ranks 0 and 1 .* training sets differ"):
+                    method()
+            assert not trainer.criterion.visits.any()
+
+
 def test_tables_of_several_ranks_need_those_ranks(tmp_path):
     trained(new_trainer(saving(tmp_path)))
     file = tmp_path / "checkpoint-4/softtarget.json"

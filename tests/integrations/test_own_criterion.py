@@ -226,6 +226,14 @@ def test_each_new_model_starts_a_new_table(tmp_path):
     assert (trainer.criterion.visits == 4).all()
 
 
+def test_model_init_does_not_empty_a_table_that_came_filled(tmp_path):
+    arguments = new_arguments(tmp_path)
+    criterion = trained(arguments).criterion
+    with pytest.raises(RuntimeError, match="would empty the table that you have filled"):
+        trained(arguments, model=None, model_init=lambda: new_bert(), criterion=criterion)
+    assert (criterion.visits == 4).all()
+
+
 def test_a_collator_that_drops_the_index_is_named(tmp_path):
     def collate(items):
         return {key: value for key, value in default_data_collator(items).items() if key != "index"}

@@ -74,7 +74,7 @@ class SoftTargetMixin(_Base):
         self.__numbering: Numbering | None = None
         self.__layers: dict[nn.Module, OutputLayer | None] = {}
         self.__is_first_step = self.__has_run_loss = False
-        self.__reads_index = False
+        self.__reads_index = self.__has_new_model = False
         super().__init__(*args, **kwargs)
         model: Any = self.model
         self.__task = _tasks.task_of(model, _numbering.first_item(self, self.train_dataset))
@@ -108,6 +108,7 @@ class SoftTargetMixin(_Base):
                 "refresh() needs a map-style train_dataset; for a stream, call criterion.observe()"
             )
         numbering = self.__number(self.train_dataset)
+        self.__check_ranks_agree()
         dataset = numbering.loader_dataset(without_unused_columns(self, self.train_dataset)[0])
         model: Any = self.model if teacher is None else teacher
         with self.accelerator.autocast():
@@ -164,6 +165,7 @@ class SoftTargetMixin(_Base):
         """As in the trainer."""
         if self.__is_first_step:  # only now has a resume, or a callback, filled the table
             self.__is_first_step = False
+            self.__check_ranks_agree()
             # A smoke test, or a run that has begun and whose checkpoint must not be lost.
             may_be_short = self.args.max_steps > 0 or self.state.global_step > 0
             _table.check_it_can_act(self.criterion, self.__epochs, may_be_short)
@@ -186,6 +188,13 @@ class SoftTargetMixin(_Base):
     def call_model_init(self, trial: Any = None) -> nn.Module:
         """As in the trainer; a new model starts with an empty table."""
         if hasattr(self, "criterion"):
+            if not self.__has_new_model and _table.most_visits(self.criterion):
+                raise RuntimeError(
+                    "with model_init, train() starts a new model and would empty the table that "
+                    "you have filled: fill it from a callback's on_train_begin, or call "
+                    "trainer.criterion.reset()"
+                )
+            self.__has_new_model = True
             self.criterion.reset()
         return super().call_model_init(trial)
 
@@ -254,6 +263,18 @@ class SoftTargetMixin(_Base):
         """Of the data that the table was filled from, even if a callback has replaced it since."""
         numbering = self.__numbering or self.__number(self.train_dataset)
         return numbering.fingerprint(without_unused_columns(self, self.__dataset)[0])
+
+    def __check_ranks_agree(self) -> None:
+        if len(ranks := _table.ranks_sharing(self.criterion)) == 1:
+            return
+        fingerprints = _table.from_each_rank(self.criterion, self.__fingerprint())
+        for rank, fingerprint in zip(ranks, fingerprints, strict=True):
+            if difference := _numbering.first_difference(fingerprints[0], fingerprint):
+                raise ValueError(
+                    f"ranks {ranks[0]} and {rank} share a SoftTarget table, but their training "
+                    f"sets differ in the {difference}. Give each the whole set, shuffled and "
+                    "split with the same seed: the trainer divides it between them"
+                )
 
     def __take_options(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         """Take each ``saved`` option that the user has neither given nor assigned since."""
