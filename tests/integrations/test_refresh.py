@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from softtarget_ext import SoftTargetLoss
+from softtarget_ext import SoftTargetLoss, SoftTargetWarning
 
 from .tiny import (
     LENGTHS,
@@ -81,6 +81,39 @@ def test_offline_training_keeps_the_teachers_predictions(tmp_path):
     teacher = new_model("gpt2")
     trainer.refresh(teacher)
     assert_holds(trained(trainer).criterion, predictions(teacher, trainer.train_dataset))
+
+
+@pytest.mark.parametrize(("name", "draws"), [("llama", 16), ("bert-classes", None)])
+def test_a_teachers_table_is_not_trained_on_under_other_labels(tmp_path, name, draws):
+    arguments = new_arguments(tmp_path, learning_rate=0)
+    options = {"draws": draws, "burn_in": 0, "beta": 1}
+    taught = new_trainer(arguments, name, softtarget=options)
+    taught.refresh(new_model(name, seed=1))
+
+    def on_other_order(**changes):
+        items = taught.train_dataset[::-1]
+        trainer = new_trainer(arguments, name, train_dataset=items, softtarget=options | changes)
+        trainer.criterion.load_state_dict(taught.criterion.state_dict())
+        return trainer
+
+    offline = on_other_order(online=False)
+    with pytest.raises((ValueError, RuntimeError), match="had label"):
+        offline.train()
+    assert offline.state.global_step == 0
+
+    with pytest.warns(SoftTargetWarning, match="had label"):
+        online = trained(on_other_order())
+    # Most rows have lost the teacher's visit, and only those whose label is the same keep it.
+    assert online.criterion.visits.mode().values == 2
+    assert online.criterion.visits.max() == 3
+
+
+def test_class_probabilities(tmp_path):
+    items = [{"input_ids": [3 + n], "labels": [1 / TAGS] * TAGS} for n in range(5)]
+    trainer = new_trainer(new_arguments(tmp_path), "bert-classes", train_dataset=items)
+    trainer.refresh()
+    labelled = [item | {"labels": 0} for item in items]
+    assert_holds(trainer.criterion, predictions(trainer.model, labelled))
 
 
 @pytest.mark.parametrize("disable_tqdm", [False, True])

@@ -135,7 +135,7 @@ def fill_table(
     args: TrainingArguments,
     may_fuse: bool,
 ) -> None:
-    """Observe the predictions of ``model`` for each item once. Ranks share the work."""
+    """Observe each item's predictions and labels once. Ranks share the work."""
     ranks = len(ranks_sharing(criterion))
     rank = dist.get_rank(criterion.process_group) if ranks > 1 else 0
     size = args.per_device_eval_batch_size
@@ -155,11 +155,13 @@ def fill_table(
             batch = batch_to_device(batch, device)
             if step == 0 and may_fuse:
                 layer = find_output_layer(model, batch)
-            rows, index, to_logits = _predictions(model, batch, task, layer)
+            rows, labels, index, to_logits = _predictions(model, batch, task, layer)
             kept = (index != NO_ROW).nonzero()[:, 0]
             for chunk in _chunks(kept, criterion, ranks, args.device):
                 logits = to_logits(rows[chunk]).to(args.device)
-                criterion.observe(logits, index[chunk].to(args.device))
+                # Probabilities have no one label for the table to check.
+                target = None if PROBABILITIES in batch else labels[chunk].to(args.device)
+                criterion.observe(logits, index[chunk].to(args.device), target)
 
     with keeping_random_state(args.device):
         in_evaluation_mode(model, observe_all)
@@ -186,18 +188,18 @@ def _never_empty(collator: Collator, dataset: Any, items: list[Any]) -> Any:
 
 def _predictions(
     model: nn.Module, batch: Mapping[str, Any], task: Task, layer: OutputLayer | None
-) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
-    """A batch's logits or hidden states, their rows of the table, and what makes them logits."""
+) -> tuple[Tensor, Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """Logits or hidden states, their labels and rows of the table, and what makes them logits."""
     if not task.labels_tokens:  # so a teacher needs no loss of its own
         outputs = model(**without(batch, "labels", ROWS, PROBABILITIES))
         if not isinstance(outputs, Tensor):
             outputs = outputs["logits"] if isinstance(outputs, Mapping) else outputs[0]
-        return as_rows(outputs), batch[ROWS].flatten(), lambda rows: rows
+        return as_rows(outputs), batch["labels"].flatten(), batch[ROWS].flatten(), lambda rows: rows
     with layer.left_out() if layer else contextlib.nullcontext([]) as hidden:
         _, calls = run_without_loss(model, batch)
     if layer and hidden:
-        return hidden[0], calls[0].samples, layer.logits
-    return calls[0].logits, calls[0].samples, lambda rows: rows
+        return hidden[0], calls[0].target, calls[0].samples, layer.logits
+    return calls[0].logits, calls[0].target, calls[0].samples, lambda rows: rows
 
 
 def _chunks(
