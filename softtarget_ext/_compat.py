@@ -102,6 +102,27 @@ def is_inferring_pipeline_shapes() -> bool:
     return False
 
 
+def _is_called_from(*prefixes: str) -> bool:
+    """Whether the call stack has a function whose ``module.name`` starts with one of these."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(prefixes):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_in_distributed_load() -> bool:
+    """Whether ``torch.distributed.checkpoint.load`` is asking for the tensors that it will fill."""
+    return _is_called_from("torch.distributed.checkpoint.state_dict_loader.")
+
+
+def may_be_loading() -> bool:
+    """Whether ``state_dict`` is called by a function that calls it in order to load."""
+    loaders = "torch.distributed.checkpoint.state_dict.", "safetensors.torch.load_model"
+    return is_in_distributed_load() or _is_called_from(*loaders)
+
+
 def current_raw_stream(device: int) -> int:
     """The handle of the current stream. Only GPU builds of torch have the function."""
     return torch._C._cuda_getCurrentRawStream(device)

@@ -53,6 +53,7 @@ def find_label_issues(
     if not isinstance(criterion, SoftTargetLoss):
         raise TypeError(f"criterion must be a SoftTargetLoss, got {type(criterion).__name__}")
     labels = _checked_labels(labels, criterion)
+    criterion.averages(labels[:0])  # raises if the table cannot be used, as its attributes do not
     if criterion.draws is None:
         visits = criterion.visits
         score, suggested = _judge_averages(criterion.ema, labels)

@@ -1,5 +1,7 @@
 """The co-label covariance, its heat map, and the ranking of suspect labels."""
 
+from unittest import mock
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -76,7 +78,7 @@ def peak_bytes(run):
 
 
 def test_covariance_needs_eight_bytes_for_each_pair_of_classes(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2**12)
+    monkeypatch.setattr(saved_state, "CHUNK_ELEMENTS", 2**12)
     probabilities = torch.randn(20, 500).softmax(1)
     assert 4 * 500**2 < peak_bytes(lambda: colabel_covariance(probabilities)) < 8.5 * 500**2
 
@@ -253,6 +255,7 @@ def test_a_sharded_table_is_ranked_from_its_draws(rank, size, samples):
     whole, labels = random_draws(samples)
     sharded = SoftTargetLoss(samples, 5, draws=6, burn_in=0, shard=True)
     sharded.load_state_dict(whole.state_dict())
-    sharded.averages = None  # whose rows are as long as the class count
+    sharded.averages = mock.Mock(wraps=sharded.averages)  # whose rows are as long as the classes
     expected = find_label_issues(whole, labels)
     torch.testing.assert_close(find_label_issues(sharded, labels), expected, rtol=0, atol=0)
+    assert not any(len(call.args[0]) for call in sharded.averages.call_args_list)

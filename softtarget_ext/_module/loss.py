@@ -28,7 +28,7 @@ from .._ops.targets import blended_targets, read_averages, target_rows
 from .._options import Options, Rates, make_options, moved, with_option
 from .._ranks.exchange import LOSS, OBSERVE, READ
 from .._ranks.peers import SHARD_NEEDS_SYNC, Peers
-from .._tables.saved_state import check_saved_tensor, check_scalars, warn_of_improbable_averages
+from .._tables.saved_state import warn_of_improbable_averages
 from .._tables.tables import ShardedTable, Table, make_table
 from .migration import plain_data_of_format_1
 from .monitors import IdleMonitor, LabelMonitor
@@ -521,6 +521,8 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
     def _table_and_rule(self, like: Tensor, records: bool) -> tuple[LocalTable, Rule]:
         """Both on the device of ``like``, and the class weights in the type that goes with its."""
         table, options, device = self._table, self._options, like.device
+        if table.damage is not None:  # spares an undamaged table the call
+            table.check_undamaged()
         if device != table.device or device != self._rates.tensor.device:
             self._move_to(device)
         weight = self._buffers["weight"]  # as self.weight, without nn.Module's slow look-up
@@ -624,8 +626,8 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._report_label_changes()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key, tensor in self._table.state().items():
-            destination[prefix + key] = self._peers.for_saving(tensor)
+        for key, tensor in self._table.state_dict(self._peers.for_saving).items():
+            destination[prefix + key] = tensor
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -682,16 +684,11 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         Transformers' ``from_pretrained`` loads a state by assigning a parameter to each key.
         """
         table = self._table
-        state = table.state()
-        if name not in state or param is None:
+        if param is None or not (name in table.saved_fields or name in table.scalars()):
             super().register_parameter(name, param)
             return
         try:
-            if name in table.saved_fields:
-                check_saved_tensor(name, param, table.num_classes)
-                table.assign(table.saved_fields[name], param.detach().to(state[name].dtype))
-            else:
-                check_scalars(state | {name: param}, [], table.scalars())
+            table.load_key(name, param.detach())
         except ValueError as error:
             raise RuntimeError(f"cannot load the SoftTarget table: {error}") from None
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._checks import check_old_rows
-from .._operands import NO_LABEL, Rule
+from .._operands import NO_LABEL, Rule, TableRows
 from .._ops.inputs import Index, to_int64
 from .._ops.loss import LocalTable
 from .._options import Options
@@ -115,8 +115,15 @@ class Peers:
 
     def reindex(self, table: ShardedTable, rows: Index) -> None:
         """Fetch this rank's new block a chunk at a time, and replace the old one at the end."""
+
+        def fetch(exchange: ShardedExchange, old: Tensor) -> TableRows:
+            exchange.local, exchange.settings = LocalTable(table.tensors), settings
+            # A new sample is an ignored row.
+            return exchange.gather(old, old.clamp(max=0), Options(ignore_index=-1))[0]
+
         with self.exchange(table, table.device) as exchange:
             exchange.prepare_table()
+            table.check_undamaged()
             old_rows = to_int64("rows", rows, torch.device("cpu"))  # as long as the whole table
             check_old_rows(old_rows, table.num_samples)
             settings = {
@@ -125,13 +132,13 @@ class Peers:
                 "num_samples": table.num_samples,
             }
             block, new = table.block(len(old_rows)), table.allocate(len(old_rows), table.device)
+            fetch(exchange, old_rows[:0].to(table.device))  # raises unless all ranks agree
+        table.damage = "reindex() did not finish"  # while other ranks may finish theirs
         for start in range(0, table.block_size(len(old_rows)), REINDEX_CHUNK_ROWS):
             chunk = slice(start, start + REINDEX_CHUNK_ROWS)
             with self.exchange(table, table.device) as exchange:
-                exchange.local, exchange.settings = LocalTable(table.tensors), settings
                 old = old_rows[block.start : block.stop][chunk].to(table.device)
-                # A new sample is an ignored row.
-                fetched, _ = exchange.gather(old, old.clamp(max=0), Options(ignore_index=-1))
+                fetched = fetch(exchange, old)
             assert new.labels is not None
             new[0][chunk], new.visits[chunk] = fetched.drawn, fetched.visits
             new.labels[chunk] = fetched.labels.where(old >= 0, NO_LABEL)

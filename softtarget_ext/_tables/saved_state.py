@@ -1,7 +1,7 @@
 """Checks of a saved table. Each raises ``ValueError`` with the reason for refusing it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,9 +12,29 @@ from .._warnings import warn
 
 CHUNK_ELEMENTS = 2**22
 _FORMATS = {
+    0: "that of a table whose write did not finish",
     1: "a dense table's: build the criterion without draws",
     2: "a sampled table's: build the criterion with the draws that it was saved with",
 }
+
+
+def unsaveable_version(message: str) -> Tensor:
+    """The ``_format_version`` of a state that may be loaded into, and raises if it is saved."""
+    version = torch.tensor(0, device="cpu")  # no format, for a saver that reads only the memory
+    vars(version)["__create_write_items__"] = _Refusal(message)
+    return version
+
+
+class _Refusal:
+    """Distributed checkpoints call this attribute of a tensor, and pickles reduce it."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise RuntimeError(self._message)
+
+    __reduce__ = __call__
 
 
 def row_chunks(rows: int, width: int) -> Iterator[slice]:

@@ -19,7 +19,13 @@ from .._backends.reference import draw_systematically
 from .._checks import is_capturing
 from .._operands import MAX_DRAWS, NO_LABEL, DenseTensors, SampledTensors, TableTensors
 from .._options import checked_count
-from .saved_state import check_saved_tensor, check_scalars, check_shapes, row_chunks
+from .saved_state import (
+    check_saved_tensor,
+    check_scalars,
+    check_shapes,
+    row_chunks,
+    unsaveable_version,
+)
 
 SUGGESTED_DRAWS = 16
 # Where a container sees its own limit, under cgroup v2 and v1.
@@ -29,6 +35,7 @@ MEMORY_LIMIT_FILES = [
 ]
 RankAndSize = tuple[int, int]  # this rank's number in its group, and the group's size
 ALONE = (0, 1)
+_DISTRIBUTED_LOAD = "a distributed checkpoint was written into it, and then failed or was refused"
 
 
 def make_table(
@@ -58,6 +65,8 @@ class Table(ABC):
     saved_fields: ClassVar[dict[str, str]]
     is_sharded = False
     shares_memory = False  # share_memory() was called
+    # A sharded table's blocks cannot be compared between ranks, but what was last done to them can.
+    last_change = "new"
     tensors: TableTensors
     device: torch.device
 
@@ -74,6 +83,10 @@ class Table(ABC):
         self.burn_in = burn_in
         self.draws = draws
         self.width = draws or num_classes  # how many 4-byte numbers hold one average
+        # Why the tensors cannot be trusted. A write of several steps sets it before its first and
+        # clears it after its last, so whatever stops the write leaves it set.
+        self.damage: str | None = None
+        self._assigned: dict[str, Tensor] = {}  # the keys so far of a load key by key
         self._adopt(self.allocate(num_samples, device))
 
     @abstractmethod
@@ -83,6 +96,10 @@ class Table(ABC):
     @abstractmethod
     def _describe_size(self, num_samples: int) -> tuple[str, str]:
         """For an error: the table's shape and size, and advice on a smaller one."""
+
+    def check_undamaged(self) -> None:
+        if self.damage is not None:
+            raise RuntimeError(self._describe_damage())
 
     def may_have_averages(self) -> bool:
         """False only if no sample has one. Waits for the device."""
@@ -94,21 +111,26 @@ class Table(ABC):
         return tensor
 
     def reset(self) -> None:
+        self.damage = "reset() did not finish"
         for name, tensor in self.tensors._asdict().items():
             tensor.fill_(_empty_value(name))
+        self._finish_overwriting("reset")
 
     def reindex(self, rows: Tensor) -> None:
         """Sample ``j`` becomes what sample ``rows[j]`` was, or a new one where that is -1."""
-        new = self.allocate(len(rows), self.device)
-        for name, tensor in self.tensors._asdict().items():
-            if name != "label_changes":
-                moved = torch.index_select(tensor, 0, rows.clamp(min=0), out=getattr(new, name))
-                moved[rows < 0] = _empty_value(name)
-                if len(rows) == self.num_samples:  # keep the address, which a graph may hold
-                    tensor.copy_(moved)
+        self.check_undamaged()
+        old, new = self.tensors._asdict(), self.allocate(len(rows), self.device)
+        del old["label_changes"]
+        for name, tensor in old.items():
+            moved = torch.index_select(tensor, 0, rows.clamp(min=0), out=getattr(new, name))
+            moved[rows < 0] = _empty_value(name)
         if len(rows) != self.num_samples:
-            self._adopt(new)
-            self.num_samples = len(rows)
+            self.tensors, self.num_samples = new, len(rows)
+            return
+        self.damage = "reindex() did not finish"
+        for name, tensor in old.items():  # keep the address, which a graph may hold
+            tensor.copy_(getattr(new, name))
+        self.damage = None
 
     def move_to(self, device: torch.device) -> None:
         """The meta device would lose the table, so it never goes there."""
@@ -151,6 +173,7 @@ class Table(ABC):
 
     def to_plain(self) -> dict[str, Any]:
         """The table as plain data, for a pickle."""
+        self.check_undamaged()
         tensors = self.tensors._asdict()
         return {
             "num_classes": self.num_classes,
@@ -171,10 +194,24 @@ class Table(ABC):
         return table
 
     def state(self) -> dict[str, Tensor]:
-        """What ``state_dict`` holds."""
+        """What is saved. The tensors are the table's own, since loaders write into them."""
         tensors = {key: self.public_tensor(field) for key, field in self.saved_fields.items()}
-        scalars = {key: torch.tensor(value, device="cpu") for key, value in self.scalars().items()}
-        return tensors | scalars
+        with torch.inference_mode(False):  # or they would not count their versions
+            return tensors | {
+                key: torch.tensor(n, device="cpu") for key, n in self.scalars().items()
+            }
+
+    def state_dict(self, for_saving: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """The state, for a caller that may save it or may load into it."""
+        if self.damage is not None and not _compat.may_be_loading():
+            self.check_undamaged()
+        state = {key: for_saving(tensor) for key, tensor in self.state().items()}
+        if self.damage is not None:
+            state["_format_version"] = unsaveable_version(self._describe_damage())
+        if self.device.type != "meta" and _compat.is_in_distributed_load():
+            for key in self.saved_fields:
+                self._mark_when_filled(state[key])
+        return state
 
     def scalars(self) -> dict[str, int]:
         return {"_format_version": self.format_version, "_burn_in": self.burn_in}
@@ -185,16 +222,42 @@ class Table(ABC):
 
     def check_state(self, saved: Mapping[str, Any]) -> None:
         """Raise ``ValueError`` if ``saved`` does not fit this table, or holds impossible values."""
-        self._check_format(saved, list(self.saved_fields), self.scalars(), self.width)
+        is_own = self._is_own_memory(saved)
+        try:
+            self._check_state(saved)
+        except ValueError:
+            if is_own:
+                self.damage = self.damage or _DISTRIBUTED_LOAD
+            raise
+        # A loader that has filled the table's tensors has written the state's scalars too.
+        if is_own and self.damage and not _compat.version_of(saved["_format_version"]):
+            raise ValueError(f"the state is a view of this table, and {self.damage}")
 
     def load(self, saved: Mapping[str, Tensor]) -> None:
         """Copy a checked state into the table, which keeps its address."""
+        sources = self._as_own_state(saved)
+        self.damage = "a load did not finish"
         if self.device.type == "meta":
-            self.move_to(saved["visits"].device)
+            self.move_to(sources["visits"].device)
         for key, field in self.saved_fields.items():
-            getattr(self.tensors, field).copy_(saved[key].detach())
+            getattr(self.tensors, field).copy_(sources[key].detach())
         if "labels" not in self.saved_fields.values():
             self.tensors._asdict()["labels"].fill_(NO_LABEL)
+        self._finish_overwriting("loaded")
+
+    def load_key(self, key: str, tensor: Tensor) -> None:
+        """Keep one key of a state, and check and load them together once all have come."""
+        saved, self._assigned = self._assigned | {key: tensor}, {}
+        if key in self.saved_fields:
+            self.damage = "a load that assigns one key at a time was refused, or lacked a key"
+            check_saved_tensor(key, tensor, self.num_classes)
+        else:
+            check_scalars(self.state() | {key: tensor}, [], self.scalars())
+        if len(saved) < len(self.saved_fields) + len(self.scalars()):
+            self._assigned = saved
+        else:
+            self.check_state(saved)
+            self.load(saved)
 
     def allocate(self, num_samples: int, device: torch.device) -> TableTensors:
         """The tensors of an empty table of this kind."""
@@ -212,6 +275,40 @@ class Table(ABC):
             if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
                 raise too_large from error
             raise
+
+    def _describe_damage(self) -> str:
+        return (
+            f"the SoftTarget table cannot be used or saved, because {self.damage}. Load a "
+            "checkpoint, or call criterion.reset(). To load into the tensors of state_dict(), "
+            "call reset() first"
+        )
+
+    def _finish_overwriting(self, change: str) -> None:
+        self.last_change, self._assigned, self.damage = change, {}, None
+
+    def _mark_when_filled(self, tensor: Tensor) -> None:
+        """A distributed checkpoint calls this attribute just before it writes to the tensor."""
+        local = _local(tensor).detach()
+
+        def begin_writing(index: Any) -> Tensor:
+            self.damage = _DISTRIBUTED_LOAD  # until it ends with load_state_dict
+            return local
+
+        vars(tensor)["__get_tensor_shard__"] = begin_writing
+
+    def _is_own_memory(self, saved: Mapping[str, Any]) -> bool:
+        return all(
+            isinstance(saved.get(key), Tensor)
+            and _is_same_memory(_local(saved[key]), getattr(self.tensors, field))
+            for key, field in self.saved_fields.items()
+        )
+
+    def _check_state(self, saved: Mapping[str, Any]) -> None:
+        self._check_format(saved, list(self.saved_fields), self.scalars(), self.width)
+
+    def _as_own_state(self, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """This process's rows of a checked state, under the keys of ``saved_fields``."""
+        return {key: self._own_rows(key, saved[key]) for key in self.saved_fields}
 
     def _check_format(
         self, saved: Mapping[str, Any], keys: list[str], scalars: dict[str, int], width: int
@@ -275,15 +372,17 @@ class SampledTable(Table):
             return [*DenseTable.saved_fields, *self._dense_scalars()]
         return super().keys_to_load(present)
 
-    def check_state(self, saved: Mapping[str, Any]) -> None:
+    def _check_state(self, saved: Mapping[str, Any]) -> None:
         if "ema" in saved:
             keys = list(DenseTable.saved_fields)
             self._check_format(saved, keys, self._dense_scalars(), self.num_classes)
         else:
-            super().check_state(saved)
+            super()._check_state(saved)
 
-    def load(self, saved: Mapping[str, Tensor]) -> None:
-        super().load(self._drawn_from(saved["ema"], saved["visits"]) if "ema" in saved else saved)
+    def _as_own_state(self, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if "ema" not in saved:
+            return super()._as_own_state(saved)
+        return self._drawn_from(*(self._own_rows(key, saved[key]) for key in ("ema", "visits")))
 
     def _drawn_from(self, ema: Tensor, visits: Tensor) -> dict[str, Tensor]:
         """A dense table's state as this table's."""
@@ -319,8 +418,6 @@ class ShardedTable(SampledTable):
 
     is_sharded = True
     layout: RankAndSize | None = None
-    # Blocks cannot be compared between ranks, but what was last done to them can.
-    last_change = "new"
     # Gives the group of the criterion that owns the table; None outside a distributed job.
     find_group: Callable[[], "dist.ProcessGroup | None"]
 
@@ -344,8 +441,8 @@ class ShardedTable(SampledTable):
             self._change_layout(layout)
 
     def replace_block(self, tensors: TableTensors, num_samples: int) -> None:
-        self._adopt(tensors)
-        self.num_samples, self.last_change = num_samples, "reindexed"
+        self.tensors, self.num_samples = tensors, num_samples
+        self._finish_overwriting("reindexed")
 
     def may_have_averages(self) -> bool:
         return self.last_change not in ("new", "reset") or super().may_have_averages()
@@ -362,10 +459,6 @@ class ShardedTable(SampledTable):
         whole = torch.empty(self.num_samples, *block.shape[1:], device="meta")
         return DTensor.from_local(block, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
-    def reset(self) -> None:
-        super().reset()
-        self.last_change = "reset"
-
     def assign(self, field: str, tensor: Tensor) -> None:
         raise RuntimeError(
             f"{field} of a sharded table cannot be replaced: use load_state_dict, or load a "
@@ -379,11 +472,6 @@ class ShardedTable(SampledTable):
     def check_state(self, saved: Mapping[str, Any]) -> None:
         self._place_in_group()
         super().check_state(saved)
-
-    def load(self, saved: Mapping[str, Tensor]) -> None:
-        keys = [key for key in ("ema", *self.saved_fields) if key in saved]
-        super().load({key: self._own_rows(key, saved[key]) for key in keys})
-        self.last_change = "loaded"
 
     def allocate(self, num_samples: int, device: torch.device) -> TableTensors:
         return super().allocate(len(self.block(num_samples)), device)
@@ -446,6 +534,18 @@ def _cloned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 ForkingPickler.register(_CopiedByReceiver, lambda tensors: (_cloned, (dict(tensors),)))
+
+
+def _local(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor itself."""
+    local: Tensor = tensor.to_local() if hasattr(tensor, "placements") else tensor
+    return local
+
+
+def _is_same_memory(tensor: Tensor, own: Tensor) -> bool:
+    if own.is_meta or tensor.device != own.device or not _compat.has_storage(tensor):
+        return False
+    return tensor.untyped_storage() is own.untyped_storage()
 
 
 def _zero_rows(visits: Tensor, width: int, dtype: torch.dtype) -> Tensor:

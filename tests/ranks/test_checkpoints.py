@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -11,7 +12,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
-from tests.ranks.steps import at_sizes, kinds, trained_pair
+from softtarget_ext._tables.tables import ShardedTable
+from tests.ranks.steps import KINDS, at_sizes, each_kind, kinds, train, trained_pair
 from tests.support.problem import assert_same_bits, draw, new_criterion
 from tests.support.tables import assert_identical
 from tests.support.world import on_every_rank
@@ -80,3 +82,39 @@ def test_other_savers_see_plain_tensors(rank, size, kind):
     assert_identical(loaded, state)
     assert_identical(safetensors.torch.load(safetensors.torch.save(state)), state)
     assert_identical(copy.deepcopy(state), state)
+
+
+@each_kind
+@on_every_rank
+def test_a_checkpoint_that_is_refused_after_it_was_written_stops_every_rank(
+    rank, size, kind, tmp_path
+):
+    shared, alone = trained_pair(rank, size, **kind)
+    dcp.save({"criterion": shared}, checkpoint_id=tmp_path / "good")
+    dcp.save({"criterion": new_criterion(**kind, burn_in=7)}, checkpoint_id=tmp_path / "bad")
+    with pytest.raises(RuntimeError, match="saved with burn_in=7"):
+        dcp.load({"criterion": shared}, checkpoint_id=tmp_path / "bad")
+    if rank == 0:
+        shared.reset()
+    with pytest.raises(RuntimeError, match="cannot be used or saved"):
+        shared(*draw(4, rank))
+    dcp.load({"criterion": shared}, checkpoint_id=tmp_path / "good")
+    train(shared, alone, rank, size)
+
+
+@on_every_rank
+def test_a_rank_that_did_not_finish_a_sharded_reindex_does_not_save_its_old_block(rank, size):
+    shared, alone = trained_pair(rank, size, **KINDS["sharded"])
+    rows = torch.arange(shared.num_samples).flip(0)
+    if rank == 0:
+        shared.reindex(rows)
+    else:
+        interrupt = mock.patch.object(ShardedTable, "replace_block", side_effect=KeyboardInterrupt)
+        with interrupt, pytest.raises(KeyboardInterrupt):
+            shared.reindex(rows)
+        with pytest.raises(RuntimeError, match=r"reindex\(\) did not finish"):
+            shared.state_dict()
+    with pytest.raises(RuntimeError, match=r"reindex\(\) did not finish"):
+        shared.reindex(rows)
+    shared.load_state_dict(alone.state_dict())
+    train(shared, alone, rank, size)
