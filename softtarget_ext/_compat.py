@@ -117,6 +117,11 @@ def is_in_distributed_load() -> bool:
     return _is_called_from("torch.distributed.checkpoint.state_dict_loader.")
 
 
+def is_in_legacy_load() -> bool:
+    """Whether ``torch.load`` is reading its old format, which fills the tensors only at the end."""
+    return _is_called_from("torch.serialization._legacy_load")
+
+
 def may_be_loading() -> bool:
     """Whether ``state_dict`` is called by a function that calls it in order to load."""
     loaders = "torch.distributed.checkpoint.state_dict.", "safetensors.torch.load_model"

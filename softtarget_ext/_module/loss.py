@@ -28,7 +28,6 @@ from .._ops.targets import blended_targets, read_averages, target_rows
 from .._options import Options, Rates, make_options, moved, with_option
 from .._ranks.exchange import LOSS, OBSERVE, READ
 from .._ranks.peers import SHARD_NEEDS_SYNC, Peers
-from .._tables.saved_state import warn_of_improbable_averages
 from .._tables.tables import ShardedTable, Table, make_table
 from .migration import plain_data_of_format_1
 from .monitors import IdleMonitor, LabelMonitor
@@ -674,8 +673,6 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
                 self._buffers["weight"] = weight
                 weight.detach().copy_(weight_values)
         elif saved:
-            if "ema" in saved and self._options.init == "prediction":
-                warn_of_improbable_averages(saved["ema"], saved["visits"] > self.burn_in)
             self._table.load(saved)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:

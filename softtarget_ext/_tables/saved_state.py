@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._operands import NO_LABEL
 from .._options import INT32_MAX
-from .._warnings import warn
 
 CHUNK_ELEMENTS = 2**22
 _FORMATS = {
@@ -77,7 +76,7 @@ def check_saved_tensor(key: str, tensor: Tensor, classes: int) -> None:
     if tensor.is_complex() or tensor.dtype is torch.bool:
         raise ValueError(f"{key} must hold integers, got {tensor.dtype}")
     if key == "ema":
-        _check_values(key, tensor, lambda rows: rows.float().isfinite(), "finite")
+        _check_values(key, tensor, _could_be_average, "finite and not negative")
         return
     if key != "visits" and tensor.is_floating_point():
         raise ValueError(f"{key} must hold integers, got {tensor.dtype}")
@@ -91,19 +90,6 @@ def check_saved_tensor(key: str, tensor: Tensor, classes: int) -> None:
     _check_values(key, tensor, is_valid, f"integers from {least} to {most}")
 
 
-def warn_of_improbable_averages(ema: Tensor, has_average: Tensor) -> None:
-    """Not an error, since a run with ``init="label"`` and unnormalised targets writes such rows."""
-    if ema.is_meta:
-        return
-    sums = ema.detach().sum(1, dtype=torch.float32).where(has_average.to(ema.device), 1)
-    if at := first_invalid(sums, lambda chunk: (chunk - 1).abs() < 0.1):
-        warn(
-            f"row {at[0]} of the loaded ema sums to {sums[at[0]].item():.3g}, but an average of "
-            "predictions sums to 1. Unless you wrote that row yourself, the checkpoint is "
-            "damaged: load another, or call criterion.reset()"
-        )
-
-
 def first_invalid(tensor: Tensor, is_valid: Callable[[Tensor], Tensor]) -> list[int] | None:
     """The position of the first element that is not valid, found a few rows at a time."""
     if tensor.is_meta:
@@ -114,6 +100,10 @@ def first_invalid(tensor: Tensor, is_valid: Callable[[Tensor], Tensor]) -> list[
             row, *column = (~valid).nonzero()[0].tolist()
             return [chunk.start + row, *column]
     return None
+
+
+def _could_be_average(rows: Tensor) -> Tensor:
+    return rows.float().isfinite() & (rows.float() >= 0)
 
 
 def _check_values(

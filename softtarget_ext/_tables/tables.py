@@ -191,6 +191,11 @@ class Table(ABC):
         vars(table).update(shard or {"num_samples": len(tensors["visits"])})
         table._adopt(type(table.tensors)(**_label_tensors(tensors["visits"]) | dict(tensors)))
         table.shares_memory = plain["shares_memory"] and table.tensors.visits.is_shared()
+        if type(tensors.get("ema")) is Tensor and not _compat.is_in_legacy_load():
+            try:
+                check_saved_tensor("ema", tensors["ema"], table.num_classes)
+            except ValueError as error:  # raising it would lose the rest of the pickle too
+                table.damage = f"its pickle is damaged: {error}"
         return table
 
     def state(self) -> dict[str, Tensor]:

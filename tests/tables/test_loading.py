@@ -1,6 +1,7 @@
 """A state that no run could have written is refused whole, and a dense one loads by drawing."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def assert_refused(state, message, draws=None, **keywords):
     [
         *(
             (None, draws, "ema", value)
-            for value in (math.nan, -math.inf)
+            for value in (math.nan, math.inf, -0.25)
             for draws in (None, DRAWS)
         ),
         *((draws, draws, "visits", -1) for draws in (None, DRAWS)),
@@ -100,12 +101,21 @@ def test_a_checkpoint_cast_as_a_whole_still_loads():
 
 
 @pytest.mark.parametrize("value", [0, 1e30])
-def test_an_average_that_is_no_distribution_loads_with_a_warning(value):
+@pytest.mark.parametrize("init", ["label", "prediction"])
+def test_an_average_that_unnormalised_targets_could_have_started_loads(value, init):
     state = filled_criterion().state_dict()
     state["ema"][4] = value
-    SoftTargetLoss(6, CLASSES, init="label").load_state_dict(state)  # targets may be unnormalised
-    with pytest.warns(SoftTargetWarning, match="row 4 of the loaded ema sums to"):
-        SoftTargetLoss(6, CLASSES).load_state_dict(state)
+    criterion = SoftTargetLoss(6, CLASSES, init=init)
+    criterion.load_state_dict(state)
+    assert_identical(criterion.ema, state["ema"])
+
+
+def test_a_pickle_with_an_impossible_average_opens_and_its_table_is_refused():
+    criterion = filled_criterion()
+    criterion.ema[4, 1] = -0.25
+    model = pickle.loads(pickle.dumps(nn.ModuleDict({"loss": criterion})))
+    with pytest.raises(RuntimeError, match=r"pickle is damaged: row 4 of ema holds -0\.25"):
+        model.loss(*random_rows([0]))
 
 
 @pytest.mark.parametrize(
