@@ -9,6 +9,7 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +47,16 @@ def _checked_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
-def _flag(name: str, value: Any) -> bool:
+def checked_flag(name: str, value: Any) -> bool:
+    """``value`` as a Python bool. Python would take a string such as "no" for true."""
+    if isinstance(value, bool):  # first, for the compiler
+        return value
+    if isinstance(value, (Tensor, np.generic, np.ndarray)) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, int):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    if value not in (0, 1):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
@@ -73,13 +83,13 @@ class Options(NamedTuple):
     ignore_index: Annotated[int, _between(-(2**63), 2**63 - 1), _SHARED] = -100
     label_smoothing: Annotated[float, checked_fraction, _SHARED] = 0.0
     init: Annotated[str, _one_of("prediction", "label"), _SHARED] = "prediction"
-    lagged: Annotated[bool, _flag, _SHARED] = False
-    check_labels: Annotated[bool, _flag, _SHARED] = True
-    weighs_by_confidence: Annotated[bool, _flag] = False
+    lagged: Annotated[bool, checked_flag, _SHARED] = False
+    check_labels: Annotated[bool, checked_flag, _SHARED] = True
+    weighs_by_confidence: Annotated[bool, checked_flag] = False
     reduction: Annotated[str, _one_of("mean", "sum", "none")] = "mean"
-    online: Annotated[bool, _flag] = True
+    online: Annotated[bool, checked_flag] = True
     backend: Annotated[str, _one_of(*BACKEND_NAMES)] = "auto"
-    sync: Annotated[bool, _flag] = True
+    sync: Annotated[bool, checked_flag] = True
 
 
 _DECLARATIONS = get_type_hints(Options, include_extras=True)

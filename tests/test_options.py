@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
@@ -39,6 +40,16 @@ def test_the_constructor_passes_every_option_on():
     criterion = SoftTargetLoss.self_adaptive(1, 2, **given)
     assert {name: getattr(criterion, name) for name in given} == given
     assert [name for name in DEFAULTS if getattr(criterion._options, name) == DEFAULTS[name]] == []
+
+
+@pytest.mark.parametrize("name", ["shard", "lagged", "online", "check_labels", "sync"])
+def test_a_flag_takes_only_what_is_plainly_true_or_false(name):
+    for value in (False, True):
+        for kind in (bool, int, np.bool_, np.int64, torch.tensor):
+            assert getattr(SoftTargetLoss(1, 2, draws=1, **{name: kind(value)}), name) is value
+    for value in ("no", "", None, 2, 0.5, [], torch.tensor([True, False])):
+        with pytest.raises((TypeError, ValueError), match=f"{name} must be True or False"):
+            SoftTargetLoss(1, 2, draws=1, **{name: value})
 
 
 def test_the_operators_take_every_option_by_name():
