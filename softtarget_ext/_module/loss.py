@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,7 @@ from .._ops.loss import (
     soft_target_loss,
 )
 from .._ops.targets import blended_targets, read_averages, target_rows
-from .._options import Options, Rates, make_options, moved, with_option
+from .._options import Options, Rates, checked_flag, make_options, moved, with_option
 from .._ranks.exchange import LOSS, OBSERVE, READ
 from .._ranks.peers import SHARD_NEEDS_SYNC, Peers
 from .._tables.tables import ShardedTable, Table, make_table
@@ -171,9 +171,10 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             sync=sync,
         )
         device = torch.get_default_device() if device is None else torch.device(device)
+        shard = checked_flag("shard", shard)
         if shard and not options.sync:
             raise ValueError(SHARD_NEEDS_SYNC)
-        table = make_table(num_samples, num_classes, options.burn_in, draws, device, bool(shard))
+        table = make_table(num_samples, num_classes, options.burn_in, draws, device, shard)
         nn.Module.__init__(self)
         self._set_up(options, Rates(beta, gamma, table.device), table)
         self.register_buffer("weight", None)
@@ -690,6 +691,11 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             raise RuntimeError(f"cannot load the SoftTarget table: {error}") from None
 
     # Pickles and copies. A pickle holds plain data, and so does not name the private classes.
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if isinstance(self._table, ShardedTable):  # a copy stays on its rank, so it may be a block
+            self._table.check_is_whole()
+        return super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)

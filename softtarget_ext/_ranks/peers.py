@@ -148,13 +148,12 @@ class Peers:
         """One of the table's tensors, as ``state_dict`` holds it."""
         # A DTensor is new already. Any operator may give it a cached mesh of the same ranks, but
         # of another process group.
-        if hasattr(tensor, "placements"):
-            return tensor
+        tensor = tensor if hasattr(tensor, "placements") else tensor.detach()
         if not (_HAS_DISTRIBUTED and dist.is_initialized() and dist.get_world_size() > 1):
-            return tensor.detach()
+            return tensor
         from .checkpoint import compared_when_saved  # slow to import
 
-        return compared_when_saved(tensor.detach())
+        return compared_when_saved(tensor)
 
     def _current_group(self) -> "dist.ProcessGroup | None":
         """The group itself, even of one rank; None outside a distributed job."""

@@ -35,6 +35,11 @@ MEMORY_LIMIT_FILES = [
 ]
 RankAndSize = tuple[int, int]  # this rank's number in its group, and the group's size
 ALONE = (0, 1)
+BLOCK_IS_NOT_THE_TABLE = (
+    "this rank holds only its own block of a sharded SoftTarget table, so torch.save or pickle "
+    "would lose the rest: save it on every rank with torch.distributed.checkpoint, or build the "
+    "criterion without shard=True"
+)
 _DISTRIBUTED_LOAD = "a distributed checkpoint was written into it, and then failed or was refused"
 
 
@@ -445,6 +450,11 @@ class ShardedTable(SampledTable):
         if layout != self.layout:
             self._change_layout(layout)
 
+    def check_is_whole(self) -> None:
+        """Refuse a block that stands for a table of which other ranks have recorded a part."""
+        if self.layout not in (None, ALONE) and self._is_used():
+            raise RuntimeError(BLOCK_IS_NOT_THE_TABLE)
+
     def replace_block(self, tensors: TableTensors, num_samples: int) -> None:
         self.tensors, self.num_samples = tensors, num_samples
         self._finish_overwriting("reindexed")
@@ -500,11 +510,14 @@ class ShardedTable(SampledTable):
         self.place(ALONE if group is None else (dist.get_rank(group), dist.get_world_size(group)))
         return group
 
+    def _is_used(self) -> bool:
+        has_visits = self.device.type != "meta" and bool(self.tensors.visits.any())
+        return has_visits or self.last_change not in ("new", "reset")
+
     @_compat.never_compiled
     def _change_layout(self, layout: RankAndSize) -> None:
         old = self.layout
-        has_visits = self.device.type != "meta" and bool(self.tensors.visits.any())
-        if old is not None and (has_visits or self.last_change not in ("new", "reset")):
+        if old is not None and self._is_used():
             raise RuntimeError(
                 f"this criterion holds the part of a sharded table that belongs to rank {old[0]} "
                 f"of {old[1]}, but is used as rank {layout[0]} of {layout[1]}: move a sharded "

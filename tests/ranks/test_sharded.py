@@ -297,21 +297,24 @@ def test_a_dense_state_is_drawn_from_as_by_one_process(rank, size):
 
 
 @on_every_rank
-def test_a_rank_loads_its_own_file_and_no_other(rank, size):
+def test_a_block_is_copied_but_never_saved_as_the_table(rank, size):
     shared, alone = trained_pair(rank, size, **SHARDED)
-    files = [None] * size
-    dist.all_gather_object(files, (through_torch_save(shared.state_dict()), pickle.dumps(shared)))
-    resumed = new_criterion(**SHARDED)
-    with pytest.raises(RuntimeError, match="another rank's part of a sharded table"):
-        resumed.load_state_dict(torch.load(io.BytesIO(files[rank - 1][0])))
+    state = shared.state_dict()
+    for part in (shared, state, copy.deepcopy(state), state["visits"]):
+        for save in (through_torch_save, pickle.dumps):
+            with pytest.raises(RuntimeError, match="holds only its own block"):
+                save(part)
     with pytest.raises(RuntimeError, match="drawn is a DTensor from a sharded table"):
-        alone.load_state_dict(shared.state_dict())
-    with pytest.raises(RuntimeError, match=f"belongs to rank 0 of {size}, but is used as rank"):
-        pickle.loads(files[0][1])(*draw(4, rank))
+        alone.load_state_dict(state)
 
-    resumed.load_state_dict(torch.load(io.BytesIO(files[rank][0])))
-    for each in (resumed, pickle.loads(files[rank][1]), copy.deepcopy(shared)):
+    resumed, gathered = new_criterion(**SHARDED), new_criterion(**SHARDED)
+    resumed.load_state_dict(copy.deepcopy(state))
+    whole = {key: each.full_tensor() if each.dim() else each for key, each in state.items()}
+    gathered.load_state_dict(torch.load(io.BytesIO(through_torch_save(whole))))
+    for each in (resumed, gathered, copy.deepcopy(shared)):
         train(each, copy.deepcopy(alone), rank, size)
+    shared.reset()
+    assert not pickle.loads(pickle.dumps(shared)).visits.any()  # there is nothing to lose
 
 
 @on_every_rank

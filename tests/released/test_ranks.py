@@ -44,6 +44,17 @@ def test_each_ranks_own_block(rank, size, saved):
 
 
 @two_ranks
+@on_every_rank
+def test_another_ranks_block_is_refused(rank, size):
+    with pytest.raises(RuntimeError, match="another rank's part of a sharded table"):
+        without_class_weights("sharded").load_state_dict(
+            unpickled("36056dc", f"sharded_state_rank_{1 - rank}")
+        )
+    with pytest.raises(RuntimeError, match=r"belongs to rank \d of 2, but is used as rank"):
+        change_every_label(unpickled("36056dc", f"sharded_criterion_rank_{1 - rank}"))
+
+
+@two_ranks
 @pytest.mark.parametrize("release", RELEASES)
 @on_every_rank
 def test_a_criterion_of_a_subgroup_waits_for_its_group(rank, size, release):
