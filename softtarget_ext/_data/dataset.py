@@ -3,16 +3,18 @@
 import copy
 import dataclasses
 import functools
+import multiprocessing.context
+import multiprocessing.util
 import sys
-from collections import UserDict, namedtuple
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap, UserDict, namedtuple
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Subset
+from torch.utils.data import Dataset, IterableDataset, MapDataPipe, Subset, get_worker_info
 
 _NEEDS_SEPARATE_ITEMS = (
     "IndexedDataset cannot number a filtered batch, and a collated one needs criterion.track()"
@@ -31,7 +33,8 @@ class IndexedDataset(Dataset[Any]):
 
     Attributes are read, assigned and deleted on the wrapped data set, so ``wrapped.transform = t``
     and ``wrapped.set_epoch(e)`` take effect. A subclass keeps as its own those that its
-    constructor sets, or that the data set lacks.
+    constructor sets, or that the data set lacks. The wrapper of an ``ImageFolder`` is an instance
+    of ``ImageFolder`` too.
 
     A sample's number is its position in ``dataset``, so wrap after splitting and concatenating.
     A ``Subset`` taken afterwards keeps the numbers of the whole set, and two wrapped sets both
@@ -41,10 +44,8 @@ class IndexedDataset(Dataset[Any]):
         dataset: The wrapped data set.
     """
 
-    def __new__(cls, dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        datasets = sys.modules.get("datasets")  # it is optional
-        is_arrow = cls is IndexedDataset and datasets and isinstance(dataset, datasets.Dataset)
-        return object.__new__(_indexed_arrow_class(datasets) if is_arrow else cls)
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _new(getattr(cls, "_derived_from", cls))
 
     def __init__(self, dataset: Any) -> None:
         if not is_map_style(dataset):
@@ -66,7 +67,7 @@ class IndexedDataset(Dataset[Any]):
         return _with_index(self.dataset[key], index)
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
-        if _overrides_only_getitem(type(self)):
+        if _overrides_only_getitem(_own_class(self)):
             return [self[key] for key in keys]
         numbers = sample_numbers(keys, len(self)).tolist()
         items = fetch_separate_items(self.dataset, keys, _NEEDS_SEPARATE_ITEMS)
@@ -84,6 +85,8 @@ class IndexedDataset(Dataset[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         if self._owns(name):
             object.__setattr__(self, name, value)
+            if name == "dataset":
+                _choose_class(self)
         else:
             self._on_dataset("set", setattr, name, value)
 
@@ -95,15 +98,22 @@ class IndexedDataset(Dataset[Any]):
 
     def __dir__(self) -> list[str]:
         forwarded = (name for name in dir(self.dataset) if not name.startswith("__"))
-        return sorted({*dir(type(self)), *vars(self), *forwarded})
+        return sorted({*dir(_own_class(self)), *vars(self), *forwarded})
 
     def __copy__(self) -> "IndexedDataset":
         """As with a copy of the data set, assigning to its attributes leaves the original alone."""
-        copied = object.__new__(type(self))
+        copied: IndexedDataset = _new(_own_class(self))
         vars(copied).update(vars(self))
-        if hasattr(self.dataset, "__dict__"):
-            copied.dataset = copy.copy(self.dataset)
+        has_attributes = hasattr(self.dataset, "__dict__")
+        copied.dataset = copy.copy(self.dataset) if has_attributes else self.dataset
         return copied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The class that derives from the data set's cannot be imported, so it is made anew.
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        is_for_worker = multiprocessing.context.get_spawning_popen() is not None
+        is_derived = is_for_worker or type(self) is not _own_class(self)
+        return _new, (_own_class(self), type(_innermost(self)) if is_derived else None), state
 
     def __init_subclass__(cls, **options: Any) -> None:
         # A subclass may set a `transform` of its own, which must not replace the data set's.
@@ -125,8 +135,8 @@ class IndexedDataset(Dataset[Any]):
         own = vars(self)
         if "dataset" not in own or "_is_in_constructor" in own or name in own:
             return True
-        is_subclass = type(self) is not IndexedDataset
-        return hasattr(type(self), name) or (is_subclass and not hasattr(self.dataset, name))
+        cls = _own_class(self)
+        return hasattr(cls, name) or (cls is not IndexedDataset and not hasattr(self.dataset, name))
 
     def _on_dataset(self, verb: str, action: Any, name: str, *value: Any) -> Any:
         try:
@@ -138,40 +148,100 @@ class IndexedDataset(Dataset[Any]):
             ) from error
 
 
-@functools.cache
-def _indexed_arrow_class(datasets: Any) -> type:
-    """Transformers reads a stored column of lengths only from an instance of ``datasets.Dataset``.
+# For isinstance, a wrapper's class also derives from its data set's, and inherits nothing from it.
 
-    For any other data set, its length-grouping samplers read every item.
+
+def _choose_class(wrapper: IndexedDataset, is_in_worker: bool = False) -> None:
+    cls, dataset = _own_class(wrapper), _innermost(wrapper)
+    if is_in_worker or get_worker_info() or not _would_be_taken_apart(cls, dataset):
+        cls = _derived_class(cls, type(dataset))
+    object.__setattr__(wrapper, "__class__", cls)
+
+
+def _choose_class_after_fork(wrapper: IndexedDataset) -> None:
+    if multiprocessing.current_process().daemon:  # as a loader's workers are, and ranks are not
+        _choose_class(wrapper, is_in_worker=True)
+
+
+def _would_be_taken_apart(cls: type, dataset: Any) -> bool:
+    """Whether code that knows the data set's class would read around the wrapper.
+
+    A worker's set-up only configures the data set, so there it does no harm.
     """
+    if _is_arrow_class(type(dataset)):
+        # Trainer reads a stored column of lengths only from a datasets.Dataset. It also removes
+        # the unused columns of one, and those may be what a transform reads.
+        return cls is not IndexedDataset or dataset.format["type"] == "custom"
+    return not isinstance(dataset, Dataset) or isinstance(dataset, Subset | MapDataPipe)
 
-    def is_own(name: str) -> bool:
-        return name == "dataset" or name in vars(IndexedDataset)
 
-    class IndexedArrowDataset(IndexedDataset, datasets.Dataset):  # type: ignore[misc]
-        def remove_columns(self, *args: Any, **kwargs: Any) -> Any:
-            """The rows stay the same, so the result is wrapped too, as ``Trainer`` needs."""
-            return IndexedDataset(self.dataset.remove_columns(*args, **kwargs))
+@functools.cache
+def _derived_class(cls: type, base: type) -> type:
+    """A subclass of both that behaves as ``cls``. The base's methods must run on the data set."""
+    names = {name for c in base.__mro__ if c not in cls.__mro__ for name in vars(c)}
+    own = ChainMap(*(dict(vars(c)) for c in cls.__mro__), _FALLBACKS)
+    members = {name: own.get(name, _Hidden()) for name in names - _NOT_HIDDEN}
+    if cls is IndexedDataset and _is_arrow_class(base):
+        members |= {"remove_columns": _remove_columns, "set_transform": _set_transform}
+    derived = type(cls.__name__, (cls,), members | {"_derived_from": cls})
+    try:
+        # Added afterwards, so that no metaclass or __init_subclass__ registers it as a data set.
+        derived.__bases__ = (cls, base)
+    except TypeError:  # its instances have a layout of their own, as with list or __slots__
+        return cls
+    return derived
 
-        def __getattribute__(self, name: str) -> Any:
-            # The inherited methods must run on the data set, whose items have no numbers.
-            if name.startswith("__") or name == "remove_columns" or is_own(name):
-                return object.__getattribute__(self, name)
-            return getattr(self.dataset, name)
 
-        def __iter__(self) -> Iterator[Any]:
-            return map(_with_index, self.dataset, range(len(self)))
+class _Hidden:
+    """Hides an inherited attribute, so that reading it reaches ``__getattr__``."""
 
-        def __reduce__(self) -> tuple[Any, ...]:
-            return IndexedDataset, (self.dataset,)
+    def __get__(self, wrapper: Any, owner: type) -> Any:
+        raise AttributeError(f"{owner.__name__} does not inherit this from its data set's class")
 
-        def __del__(self) -> None:
-            """The inherited one would close the data set's files."""
 
-        def _owns(self, name: str) -> bool:
-            return is_own(name)
+# What Python does for a sequence that lacks these methods.
+_FALLBACKS: dict[str, Any] = {
+    "__iter__": lambda self: map(self.__getitem__, range(len(self))),
+    "__reversed__": Sequence.__reversed__,
+    "__contains__": Sequence.__contains__,
+    "__bool__": lambda self: len(self) > 0,
+    "__del__": lambda self: None,
+}
+# Python reads these to build a class.
+_NOT_HIDDEN = {"__dict__", "__weakref__", "__slots__", "__init__", "__abstractmethods__"}
 
-    return IndexedArrowDataset
+
+def _is_arrow_class(cls: type) -> bool:
+    module = sys.modules.get("datasets.arrow_dataset")  # it is optional
+    return module is not None and issubclass(cls, module.Dataset)
+
+
+def _remove_columns(self: IndexedDataset, *args: Any, **kwargs: Any) -> IndexedDataset:
+    """The rows stay the same, so the result is wrapped too, as ``Trainer`` needs."""
+    return IndexedDataset(self.dataset.remove_columns(*args, **kwargs))
+
+
+def _set_transform(self: IndexedDataset, *args: Any, **kwargs: Any) -> None:
+    self.dataset.set_transform(*args, **kwargs)
+    _choose_class(self)
+
+
+def _own_class(wrapper: IndexedDataset) -> type:
+    """``IndexedDataset``, or the user's subclass of it."""
+    cls: type = getattr(type(wrapper), "_derived_from", type(wrapper))
+    return cls
+
+
+def _innermost(dataset: Any) -> Any:
+    while isinstance(dataset, IndexedDataset):
+        dataset = dataset.dataset
+    return dataset
+
+
+def _new(cls: type, base: type | None = None) -> Any:
+    wrapper: Any = object.__new__(cls if base is None else _derived_class(cls, base))
+    multiprocessing.util.register_after_fork(wrapper, _choose_class_after_fork)
+    return wrapper
 
 
 def is_map_style(dataset: Any) -> bool:
@@ -218,7 +288,7 @@ def fetch_separate_items(dataset: Any, keys: Sequence[Any], reason: str) -> Any:
 
 def whole_dataset(dataset: Any) -> tuple[Any, NDArray[np.int64]]:
     """The data set under any ``Subset``, and the positions there of the samples of ``dataset``."""
-    if not isinstance(dataset, Subset):
+    if not isinstance(dataset, Subset) or isinstance(dataset, IndexedDataset):
         return dataset, np.arange(len(dataset))
     whole, positions = whole_dataset(dataset.dataset)
     return whole, positions[sample_numbers(dataset.indices, len(positions))]

@@ -82,6 +82,24 @@ def test_removing_unused_columns_keeps_the_numbers(stored, tmp_path):
     assert sorted(items, key=lambda item: item["index"]) == expected
 
 
+@pytest.mark.parametrize("is_set_on_wrapper", [False, True])
+def test_a_transform_keeps_the_columns_that_the_model_does_not_take(
+    stored, tmp_path, is_set_on_wrapper
+):
+    def transform(batch):
+        return {
+            "input_ids": [[2] * length for length in batch["length"]],
+            "unused": batch["length"],
+        }
+
+    wrapped = IndexedDataset(stored if is_set_on_wrapper else stored.with_transform(transform))
+    if is_set_on_wrapper:
+        wrapped.set_transform(transform)
+    items = [item for batch in stock_loader(wrapped, tmp_path) for item in batch]
+    expected = [{"input_ids": [2] * length, "index": at} for at, length in enumerate(LENGTHS)]
+    assert sorted(items, key=lambda item: item["index"]) == expected
+
+
 def test_a_sampler_of_your_own_reads_the_column(stored, reads):
     tracked = make_criterion().track(DataLoader(stored, 4, collate_fn=list))
     for dataset in (IndexedDataset(stored), tracked.dataset):

@@ -1,7 +1,10 @@
 """What code does with a data set or a loader, it can do through IndexedDataset and track()."""
 
+import abc
 import copy
 import dataclasses
+import gc
+import multiprocessing
 import pickle
 from collections import defaultdict
 from types import SimpleNamespace
@@ -34,6 +37,59 @@ class Numbers(Dataset):
     @property
     def size(self):
         return 3
+
+
+class Plain:
+    """Not a torch Dataset."""
+
+    __init__, __len__, __getitem__ = Numbers.__init__, Numbers.__len__, Numbers.__getitem__
+    set_epoch = Numbers.set_epoch
+
+
+@dataclasses.dataclass(frozen=True)
+class Special(Dataset):
+    """Has special methods that would bypass the wrapper, or close the data set with it."""
+
+    events: list
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, key):
+        return ((10, 11)[key],)
+
+    def __iter__(self):
+        return iter([(10,), (11,)])
+
+    __reversed__ = __iter__
+
+    def __contains__(self, item):
+        return item in list(self)
+
+    def __bool__(self):
+        return False
+
+    def __add__(self, other):
+        return self
+
+    def __del__(self):
+        self.events.append("closed")
+
+    def __getstate__(self):
+        return [*self.events, "pickled"]
+
+    def __setstate__(self, state):
+        vars(self)["events"] = state
+
+    def __deepcopy__(self, memo):
+        return Special([])
+
+    @property
+    def dataset(self):
+        return "its own"
+
+    def first(self):
+        return self[0]
 
 
 class Transformed(IndexedDataset):
@@ -69,10 +125,12 @@ def negate(value):
 
 def set_up_numbers(worker):
     dataset = get_worker_info().dataset
-    while not isinstance(dataset, Numbers):
-        dataset = dataset.dataset
-    dataset.set_epoch(1)
-    dataset.transform = negate
+    if isinstance(dataset, Subset):
+        while not isinstance(dataset, Numbers):
+            dataset = dataset.dataset
+    if isinstance(dataset, Numbers | Plain):
+        dataset.set_epoch(1)
+        dataset.transform = negate
 
 
 def round_trip(value):
@@ -114,9 +172,87 @@ def test_what_the_data_set_refuses_names_the_wrapper(plain, action):
         action(IndexedDataset(plain))
 
 
-@pytest.mark.parametrize("plain", [Numbers(), Subset(Numbers(), range(3))], ids=["whole", "split"])
+@pytest.mark.parametrize("clone", [lambda value: value, copy.copy, copy.deepcopy, round_trip])
+def test_isinstance_sees_both_unless_the_class_would_be_taken_apart(clone):
+    for wrapped in (IndexedDataset(Numbers()), Transformed(IndexedDataset(Numbers()), negate)):
+        assert isinstance(clone(wrapped), Numbers)
+        assert isinstance(clone(wrapped), IndexedDataset)
+    assert isinstance(clone(wrapped), Transformed)
+    for plain in (Subset(Numbers(), [0]), Plain(), [1]):
+        assert not isinstance(clone(IndexedDataset(plain)), type(plain))
+
+
+def test_the_class_follows_the_data_set():
+    class Built(IndexedDataset):
+        def __init__(self):
+            super().__init__(Numbers())
+
+    wrapped = Built()
+    assert isinstance(wrapped, Numbers)
+    wrapped.dataset = Special([])
+    assert (isinstance(wrapped, Numbers), isinstance(wrapped, Special)) == (False, True)
+    assert not isinstance(type(IndexedDataset(Numbers()))([1]), Numbers)
+
+
+def test_the_wrapper_inherits_no_behaviour_from_the_data_sets_class():
+    plain = Special([])
+    wrapped, items = IndexedDataset(plain), [(10, 0), (11, 1)]
+    assert isinstance(wrapped, Special)
+    assert (list(wrapped), list(reversed(wrapped))) == (items, items[::-1])
+    assert (items[0] in wrapped, bool(wrapped), len(wrapped + wrapped)) == (True, True, 4)
+    assert (wrapped.dataset is plain, wrapped.first()) == (True, (10,))
+    assert len({wrapped, IndexedDataset(plain)}) == 2
+    assert not dataclasses.is_dataclass(wrapped)
+    assert list(copy.deepcopy(wrapped)) == list(round_trip(wrapped)) == items
+    assert round_trip(wrapped).events == ["pickled"]
+    del wrapped
+    gc.collect()
+    assert plain.events == []
+
+
+def test_wrapping_registers_no_new_kind_of_data_set():
+    registered = []
+
+    class Registering(abc.ABCMeta):
+        def __init__(cls, *args, **options):
+            registered.append(cls)
+
+    class Base(Numbers, metaclass=Registering):
+        def __init_subclass__(cls, *, name):
+            registered.append(name)
+
+    class Named(Base, name="named"): ...
+
+    wrapped = IndexedDataset(Named())
+    assert (isinstance(wrapped, Base), isinstance(1, Base)) == (True, False)
+    assert registered == [Base, "named", Named]
+
+
+def test_a_class_with_a_layout_of_its_own_gets_the_plain_wrapper():
+    class Slotted(Numbers):
+        __slots__ = ("epoch",)
+
+    class Listed(list, Dataset): ...
+
+    for plain in (Slotted(), Listed([(0,)])):
+        wrapped = IndexedDataset(plain)
+        assert (type(wrapped), wrapped[0]) == (IndexedDataset, (0, 0))
+
+
+def test_a_forked_process_that_is_no_worker_cannot_take_a_wrapped_subset_apart():
+    wrapped, context = IndexedDataset(Subset(Numbers(), [0])), multiprocessing.get_context("fork")
+    answers = context.SimpleQueue()
+    process = context.Process(target=lambda: answers.put(isinstance(wrapped, Subset)))
+    process.start()
+    process.join()
+    assert answers.get() is False
+
+
+@pytest.mark.parametrize(
+    "plain", [Numbers(), Subset(Numbers(), range(3)), Plain()], ids=["whole", "split", "object"]
+)
 @pytest.mark.parametrize("is_tracked", [False, True])
-def test_a_worker_init_fn_that_unwraps_the_data_set(plain, is_tracked):
+def test_a_worker_init_fn_that_tests_isinstance(plain, is_tracked):
     dataset = plain if is_tracked else IndexedDataset(plain)
     loader = DataLoader(dataset, 3, num_workers=1, worker_init_fn=set_up_numbers)
     loader = make_criterion().track(loader) if is_tracked else loader
@@ -125,7 +261,7 @@ def test_a_worker_init_fn_that_unwraps_the_data_set(plain, is_tracked):
 
 def test_both_wrappers_in_a_spawned_worker():
     options = {"worker_init_fn": set_up_numbers, "multiprocessing_context": "spawn"}
-    plain = DataLoader(IndexedDataset(Numbers()), 3, num_workers=1, **options)
+    plain = DataLoader(IndexedDataset(Subset(Numbers(), range(3))), 3, num_workers=1, **options)
     values, index = next(iter(make_criterion().track(plain)))
     assert (values.tolist(), index.tolist()) == ([-10, -11, -12], [0, 1, 2])
 
@@ -135,7 +271,7 @@ def test_a_copy_is_wrapped_and_has_attributes_of_its_own(clone):
     wrapped = IndexedDataset(Numbers())
     copied = clone(wrapped)
     copied.transform = negate
-    assert type(copied) is IndexedDataset
+    assert type(copied) is type(wrapped)
     assert (copied[1], wrapped[1]) == ((-1, 1), (1, 1))
 
 
