@@ -7,6 +7,7 @@ batch drawn last. That holds only while the loop uses the batches in order, so o
 import functools
 import json
 import operator
+import os
 import threading
 import weakref
 import zlib
@@ -30,6 +31,7 @@ from torch.utils.data import (
 
 from .. import _compat
 from .._checks import refuse_recomputation
+from .._ranks.exchange import Collectives
 from .collation import (
     ROWS_CHANGED,
     Collate,
@@ -140,6 +142,7 @@ def observed_batches(loader: "Tracked") -> Iterator[tuple[Any, NDArray[np.int64]
             raise ValueError(ROWS_CHANGED)
         if samples.numbers.size:
             yield batch, samples.numbers
+            tracker.end_comparison()
 
 
 class Tracker:
@@ -153,7 +156,7 @@ class Tracker:
         self._epoch: Callable[[], _Epoch | None] = lambda: None
         self._is_recorded = False
         self._positions: NDArray[np.int64] | None = None
-        self._comparison_key: str | None = None
+        self._comparison: tuple[Any, str] | None = None  # its store and key, until the write
         self._agrees_with_ranks = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -179,10 +182,12 @@ class Tracker:
     def note_recorded(self) -> None:
         """The tracked batch is in the table. Until then, a call that failed may be tried again."""
         self._is_recorded = True
+        if self._comparison is not None:
+            self.end_comparison()
 
     def forget_samples(self) -> None:
         """The table has been renumbered, so the next data set need not be the last one."""
-        self._positions, self._comparison_key, self._agrees_with_ranks = None, None, False
+        self._positions = None
 
     def follow(self, epoch: "_Epoch") -> None:
         """The next calls are about the batch that ``epoch`` has just drawn."""
@@ -204,14 +209,16 @@ class Tracker:
     def check_same_samples(self, dataset: Any, criterion: Criterion) -> None:
         """Two splits both count from zero, so they must not share a table."""
         known, positions = self._positions, whole_dataset(dataset)[1]
-        if known is not None and not np.array_equal(known, positions) and criterion.visits.any():
+        if known is not None and np.array_equal(known, positions):
+            return
+        if known is not None and criterion.visits.any():
             raise ValueError(
                 f"this tracked loader's {len(positions)} samples are not the {len(known)} that the "
                 "table holds, and would be recorded under their numbers. Call criterion.reset() to "
                 "start again, or criterion.reindex() if the data set has changed. To train on "
                 f"parts of one data set, {_USE_INDEX}"
             )
-        self._positions = positions
+        self._positions, self._agrees_with_ranks = positions, False
 
     def check_same_on_all_ranks(self, loader: DataLoader[Any], criterion: Criterion) -> None:
         """Before a first write to a shared table, compare the data set with the first rank's here.
@@ -222,11 +229,12 @@ class Tracker:
         if self._agrees_with_ranks or not _shares_table(criterion):
             return
         group: Any = criterion.process_group or dist.group.WORLD
-        store, prefix = group.get_group_store(), f"softtarget/{criterion.num_samples}"
-        if self._comparison_key is None:  # ranks first use their criteria in the same order
-            self._comparison_key = f"{prefix}/{store.add(f'{prefix}/rank {group.rank()}', 1)}"
-        ours = _describe_data(loader) | {"rank": dist.get_rank()}
-        first = json.loads(store.compare_set(self._comparison_key, "", json.dumps(ours)))
+        # Ranks agree on the number of the coming call, whichever criteria each has tracked.
+        # The store may outlive a job that torchrun restarts.
+        call = Collectives(group, torch.device("cpu"))._progress.calls
+        key = f"softtarget/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{call}"
+        store, ours = group.get_group_store(), _describe_data(loader) | {"rank": dist.get_rank()}
+        first = json.loads(store.compare_set(key, "", json.dumps(ours)))
         if not _is_same_data(ours, first):
             raise ValueError(
                 f"ranks {first['rank']} and {ours['rank']} track different data sets. Each numbers "
@@ -234,7 +242,15 @@ class Tracker:
                 "the same data set, split with the same seed, and a sampler that divides it or, "
                 f"before sharding, {_USE_INDEX}"
             )
-        self._agrees_with_ranks = True
+        self._comparison = store, key
+
+    @_compat.never_compiled
+    def end_comparison(self) -> None:
+        """The write is done, so no rank has objected. A later group may get the same store."""
+        if self._comparison is not None:
+            store, key = self._comparison
+            store.set(key, "")
+            self._comparison, self._agrees_with_ranks = None, True
 
     def _use_batch(self, shape: tuple[int, ...], record: bool) -> Tensor:
         epoch = self._epoch()
@@ -521,8 +537,8 @@ def _describe_data(loader: DataLoader[Any]) -> dict[str, Any]:
     return {"positions": zlib.crc32(positions.tobytes()), "labels": labels}
 
 
-def _some_labels(loader: DataLoader[Any], length: int) -> list[list[int]]:
-    """The integer fields of a few items, other than their positions and those drawn at random."""
+def _some_labels(loader: DataLoader[Any], length: int) -> list[list[int] | None]:
+    """The integer fields of a few items. None for their positions, and for any drawn at random."""
     keys = np.unique(np.linspace(0, length - 1, _COMPARED_ITEMS).astype(int)).tolist()
     # As the loader would read them, since a data set may open its files only in a worker.
     reader = DataLoader(
@@ -535,16 +551,18 @@ def _some_labels(loader: DataLoader[Any], length: int) -> list[list[int]]:
     )
     with keeping_random_state():
         first, second = reader
-    return [column for column in first if column in second and column != keys]
+    return [column if column in second and column != keys else None for column in first]
 
 
 def _is_same_data(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     if ours["positions"] != theirs["positions"]:
         return False
-    if not (ours["labels"] and theirs["labels"]) or ours["labels"] == theirs["labels"]:
+    if len(ours["labels"]) != len(theirs["labels"]):  # a rank read no items, or not all
         return True
+    pairs = [pair for pair in zip(ours["labels"], theirs["labels"], strict=True) if all(pair)]
+    same = [one for one, other in pairs if one == other]
     # The labels are one of the fields. Another may rightly differ, such as a rank's own seed.
-    return any(len(set(column)) > 1 and column in theirs["labels"] for column in ours["labels"])
+    return len(same) == len(pairs) or any(len(set(column)) > 1 for column in same)
 
 
 def _sampler_of(loader: DataLoader[Any]) -> Any:

@@ -1,12 +1,16 @@
 """A collate_fn or sampler may be the user's own, and rows under the wrong sample are refused."""
 
+import copy
 import itertools
+import os
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import (
@@ -20,6 +24,7 @@ from torch.utils.data import (
 )
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss, SoftTargetWarning
+from softtarget_ext._ranks import exchange
 from tests.support.filing import (
     CLASSES,
     DATASET,
@@ -345,3 +350,68 @@ def test_each_fold_and_each_reindexed_table_is_compared_anew(rank, size):
     criterion.reindex([-1] * 5)
     with pytest.raises(ValueError, match="track different data sets"):
         train_on(criterion, range(rank, SAMPLES, size))
+    criterion.reset()
+    train_on(criterion, range(5))
+    criterion.reset()
+    with pytest.raises(ValueError, match="track different data sets"):
+        train_on(criterion, range(rank, SAMPLES, size))
+
+
+def fold_loader(fold):
+    return make_loader(Subset(DATASET, range(fold, fold + 5)))
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@pytest.mark.parametrize("difference", ["own index", "copied criterion", "loop of its own"])
+@on_every_rank
+def test_what_one_rank_does_alone_leaves_later_folds_in_step(rank, size, difference):
+    for fold in range(3):
+        criterion, plain = make_criterion(5), fold_loader(fold)
+        is_alone = rank == fold == 0
+        if is_alone and difference == "own index":
+            train(criterion, make_loader(IndexedDataset(plain.dataset)), epochs=2)
+            continue
+        train(criterion, criterion.track(plain), epochs=1)
+        if is_alone and difference == "copied criterion":
+            criterion = copy.deepcopy(criterion)
+        if is_alone and difference == "loop of its own":
+            for batch in criterion.track(plain):
+                criterion(*batch, record=False)
+        train(criterion, criterion.track(plain), epochs=1)
+        assert (criterion.visits == 2 * size).all()
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@pytest.mark.parametrize("use", ["record", "refresh", "crash"])
+@on_every_rank
+def test_a_restarted_job_may_find_the_same_store_and_train_on_other_data(rank, size, use):
+    group = dist.new_group()
+    for fold in range(2):
+        exchange._PROGRESS.pop(group, None)  # as in a new process
+        criterion = make_criterion(5, process_group=group)
+        loader = criterion.track(fold_loader(fold))
+        restarts = {"TORCHELASTIC_RESTART_COUNT": str(fold if use == "crash" else 0)}
+        with mock.patch.dict(os.environ, restarts):
+            if use == "crash" and fold == 0:
+                batches = iter(loader)
+                with pytest.raises(IndexError):
+                    criterion(next(batches)[0], torch.full((4,), CLASSES))
+            elif use == "refresh":
+                criterion.refresh(nn.Identity(), loader)
+            else:
+                train(criterion, loader, epochs=1)
+        dist.barrier()
+    assert (criterion.visits == size).all()
+
+
+@pytest.mark.parametrize("world", [2], indirect=True)
+@on_every_rank
+def test_a_random_field_that_repeats_on_one_rank_only_is_no_other_data_set(rank, size):
+    class RarelyFlipped(list):
+        def __getitem__(self, key):
+            return LOGITS[key], 0, int(rank == 1 and next(reads) % 7 == 0)
+
+    criterion, reads = make_criterion(), itertools.count()
+    for logits, labels, _ in criterion.track(make_loader(RarelyFlipped(range(SAMPLES)))):
+        criterion(logits, labels)
+    assert (criterion.visits == size).all()
