@@ -6,18 +6,21 @@ an item with no other beside it, so a function that only edits each row is never
 
 import contextlib
 import copy
+import functools
 import random
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, get_worker_info
 
 from .dataset import is_placeholder
 
 Collate = Callable[[Any], Any]
+_Result = TypeVar("_Result")
 
 ROWS_CHANGED = """\
 the loader's collate_fn reorders or mixes rows, so they would be matched with the wrong samples.
@@ -132,6 +135,26 @@ def keeping_random_state() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def inspect_dataset(loader: Any, function: Callable[[Any], _Result]) -> _Result:
+    """``function(dataset)``, in a worker if the loader has any, since files may open there."""
+    with keeping_random_state():
+        if not getattr(loader, "num_workers", 0):
+            return function(loader.dataset)
+        (result,) = DataLoader(
+            loader.dataset,
+            batch_sampler=[[0]],
+            collate_fn=functools.partial(_on_workers_dataset, function),
+            num_workers=1,
+            worker_init_fn=getattr(loader, "worker_init_fn", None),
+            multiprocessing_context=getattr(loader, "multiprocessing_context", None),
+        )
+    return cast(_Result, result)
+
+
+def _on_workers_dataset(function: Callable[[Any], _Result], items: Any) -> _Result:
+    return function(cast(Any, get_worker_info()).dataset)
 
 
 def _collate_alone(collate_fn: Collate, item: Any) -> Any:

@@ -154,7 +154,8 @@ class IndexedDataset(Dataset[Any]):
 def _choose_class(wrapper: IndexedDataset, is_in_worker: bool = False) -> None:
     cls, dataset = _own_class(wrapper), _innermost(wrapper)
     if is_in_worker or get_worker_info() or not _would_be_taken_apart(cls, dataset):
-        cls = _derived_class(cls, type(dataset))
+        base: type = type(dataset)
+        cls = _derived_class(cls, base)
     object.__setattr__(wrapper, "__class__", cls)
 
 

@@ -1,6 +1,7 @@
 """One evaluation-mode pass of a model over a loader that knows its sample numbers."""
 
 import copy
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,9 +16,10 @@ from .. import _compat
 from .._ops.inputs import Index
 from .collation import (
     ROWS_CHANGED,
+    Collate,
     changes_rows,
     collate_copies,
-    keeping_random_state,
+    inspect_dataset,
     kept_positions,
     row_counts,
 )
@@ -142,21 +144,24 @@ def _keeps_numbers(loader: Any) -> bool:
     if is_plain and isinstance(dataset, IndexedDataset):
         return True
     collate_fn = default_collate if is_plain else loader.collate_fn
-    with keeping_random_state():
-        known = _items_at_both_ends(dataset)
-        items = list(known.values())
-        for _ in range(_TRIAL_BATCHES):
-            batch = collate_copies(collate_fn, items)
-            if row_counts(batch) == {0}:
-                return False
-            index = batch["index"] if isinstance(batch, Mapping) else batch[-1]
-            # NumPy cannot read a tensor that is on a GPU, or in bfloat16.
-            found = np.asarray(index.tolist() if isinstance(index, Tensor) else index)
-            kept = [list(known)[at] for at in kept_positions(collate_fn, items, batch)]
-            if found.ndim != 1 or sorted(found.tolist()) != sorted(kept):
-                return False
-            if changes_rows(collate_fn, [known[number] for number in found.tolist()], batch):
-                raise ValueError(ROWS_CHANGED)
+    return inspect_dataset(loader, functools.partial(_collates_numbers, collate_fn))
+
+
+def _collates_numbers(collate_fn: Collate, dataset: Any) -> bool:
+    known = _items_at_both_ends(whole_dataset(dataset)[0])
+    items = list(known.values())
+    for _ in range(_TRIAL_BATCHES):
+        batch = collate_copies(collate_fn, items)
+        if row_counts(batch) == {0}:
+            return False
+        index = batch["index"] if isinstance(batch, Mapping) else batch[-1]
+        # NumPy cannot read a tensor that is on a GPU, or in bfloat16.
+        found = np.asarray(index.tolist() if isinstance(index, Tensor) else index)
+        kept = [list(known)[at] for at in kept_positions(collate_fn, items, batch)]
+        if found.ndim != 1 or sorted(found.tolist()) != sorted(kept):
+            return False
+        if changes_rows(collate_fn, [known[number] for number in found.tolist()], batch):
+            raise ValueError(ROWS_CHANGED)
     return True
 
 

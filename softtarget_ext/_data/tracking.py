@@ -37,9 +37,9 @@ from .collation import (
     Collate,
     changes_rows,
     collate_copies,
+    inspect_dataset,
     integer_columns,
     integer_vectors,
-    keeping_random_state,
     kept_positions,
 )
 from .dataset import fetch_items, is_map_style, is_placeholder, sample_numbers, whole_dataset
@@ -531,26 +531,16 @@ def _describe_data(loader: DataLoader[Any]) -> dict[str, Any]:
     """What tells two ranks' data sets apart. Items are read only if the sampler reads them all."""
     positions, sampler = whole_dataset(loader.dataset)[1], _sampler_of(loader)
     is_divided = isinstance(sampler, DistributedSampler)
-    reads_all = not is_divided and operator.length_hint(sampler) == len(positions)
+    reads_all = not is_divided and 0 < operator.length_hint(sampler) == len(positions)
     takes_single_keys = loader.batch_sampler is not None
-    labels = _some_labels(loader, len(positions)) if reads_all and takes_single_keys else []
+    labels = inspect_dataset(loader, _some_labels) if reads_all and takes_single_keys else []
     return {"positions": zlib.crc32(positions.tobytes()), "labels": labels}
 
 
-def _some_labels(loader: DataLoader[Any], length: int) -> list[list[int] | None]:
+def _some_labels(dataset: Any) -> list[list[int] | None]:
     """The integer fields of a few items. None for their positions, and for any drawn at random."""
-    keys = np.unique(np.linspace(0, length - 1, _COMPARED_ITEMS).astype(int)).tolist()
-    # As the loader would read them, since a data set may open its files only in a worker.
-    reader = DataLoader(
-        loader.dataset,
-        batch_sampler=[keys, keys],
-        collate_fn=integer_columns,
-        num_workers=min(loader.num_workers, 1),
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context if loader.num_workers else None,
-    )
-    with keeping_random_state():
-        first, second = reader
+    keys = np.unique(np.linspace(0, len(dataset) - 1, _COMPARED_ITEMS).astype(int)).tolist()
+    first, second = (integer_columns(fetch_items(dataset, keys)) for _ in range(2))
     return [column if column in second and column != keys else None for column in first]
 
 

@@ -272,6 +272,22 @@ def test_refresh_refuses_mixup_in_an_indexed_loader_even_if_only_some_batches_ar
     assert_filed(criterion, 0)
 
 
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_refresh_reads_a_data_set_only_in_workers_if_the_loader_has_them(as_dict):
+    class OpenedInWorker(list):
+        def __getitem__(self, key):
+            return {"x": self.file[key]} if as_dict else (self.file[key],)
+
+    def open_file(worker):
+        get_worker_info().dataset.file = LOGITS
+
+    criterion, dataset = make_criterion(), IndexedDataset(OpenedInWorker(range(SAMPLES)))
+    options = {"num_workers": 1, "worker_init_fn": open_file, "multiprocessing_context": "fork"}
+    loader = make_loader(dataset, collate_fn=lambda items: default_collate(items), **options)
+    criterion.refresh(nn.Identity(), loader)
+    assert_filed(criterion, 1)
+
+
 @pytest.mark.parametrize("world", [2], indirect=True)
 @on_every_rank
 def test_repeated_augmentation_over_ranks(rank, size):
