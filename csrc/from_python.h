@@ -153,8 +153,8 @@ inline int32_t* labels(const Reader& read, py::handle from, int64_t count) {
 inline LabelCheck label_check(const Reader& read, py::handle table, int64_t samples) {
   LabelCheck to = {labels(read, table, samples), nullptr};
   const py::object changes = SOFTTARGET_FIELD(table, label_changes);
-  require(changes.is_none() == !to.labels);
-  if (to.labels) to.changes = read.own<LabelChanges>(changes, kInt64, {4});
+  require(to.labels || changes.is_none());
+  if (!changes.is_none()) to.changes = read.own<LabelChanges>(changes, kInt64, {4});
   return to;
 }
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _compat
 from ._operands import (
@@ -142,7 +143,7 @@ def _check_counts(table: TableTensors | TableRows, num_samples: int, device: tor
     changes = None if isinstance(table, TableRows) else table.label_changes
     if table.labels is not None or changes is not None:
         _check_tensor("labels", table.labels, torch.int32, (num_samples,), device)
-    if table.labels is not None and not isinstance(table, TableRows):
+    if changes is not None:
         _check_tensor("label_changes", changes, torch.int64, (4,), device)
 
 
@@ -240,12 +241,20 @@ def refuse_recomputation() -> None:
         )
 
 
-def refuse_function_transforms() -> None:
+def refuse_other_differentiation(*inputs: Tensor | None) -> None:
+    """The loss has a backward pass alone, and autograd would find that out only after a visit."""
     if _compat.is_functorch_active():
         raise RuntimeError(
             "the SoftTarget loss updates its table, so it cannot run under torch.func (functorch) "
             "transforms such as grad and vmap. Use torch.autograd, or pass criterion.targets(...) "
             "to F.cross_entropy"
+        )
+    if _compat.is_in_dual_level() and any(
+        input is not None and forward_ad.unpack_dual(input).tangent is not None for input in inputs
+    ):
+        raise NotImplementedError(
+            "the SoftTarget loss has no forward-mode derivative (jvp). Use backward, or pass "
+            "criterion.targets(...) to F.cross_entropy"
         )
 
 

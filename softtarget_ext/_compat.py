@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import torch
 import torch._compile
 import torch._subclasses
+import torch.autograd.forward_ad
 import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch import Tensor
+from torch.distributed.algorithms.join import Join
 from torch.utils.data import DataLoader, get_worker_info
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -85,6 +87,11 @@ def is_jit_tracing() -> bool:
     return not torch.compiler.is_compiling() and bool(_jit_trace())
 
 
+def is_in_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_in_backward() -> bool:
     return bool(_graph_task_id() != -1)
 
@@ -126,6 +133,30 @@ def may_be_loading() -> bool:
     """Whether ``state_dict`` is called by a function that calls it in order to load."""
     loaders = "torch.distributed.checkpoint.state_dict.", "safetensors.torch.load_model"
     return is_in_distributed_load() or _is_called_from(*loaders)
+def _watch_joins() -> list[Join]:
+    """The ``Join`` blocks that are running. Nothing in torch shows them to code inside one."""
+    running: list[Join] = []
+    enter, leave = Join.__enter__, Join.__exit__
+
+    def note_entry(join: Join) -> Any:
+        running.append(join)
+        return enter(join)
+
+    def note_exit(join: Join, *error: Any) -> Any:
+        if join in running:
+            running.remove(join)
+        return leave(join, *error)
+
+    Join.__enter__, Join.__exit__ = note_entry, note_exit  # type: ignore[assignment, method-assign]
+    return running
+
+
+_JOINS = _watch_joins()
+
+
+def may_ranks_leave_early() -> bool:
+    """Whether this is inside ``DDP.join()``, where some ranks may go on after others have ended."""
+    return any(join._enable and not join._throw_on_early_termination for join in _JOINS)
 
 
 def current_raw_stream(device: int) -> int:

@@ -29,7 +29,7 @@ class Rule(NamedTuple):
 
 
 class DenseTensors(NamedTuple):
-    """A dense table. The last two fields are None where labels are not checked."""
+    """A dense table. With no ``labels`` none are checked; with no ``label_changes``, only read."""
 
     ema: Tensor  # float32 [samples, classes]
     visits: Tensor  # int32 [samples]

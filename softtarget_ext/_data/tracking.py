@@ -162,10 +162,15 @@ class Tracker:
     def __reduce__(self) -> tuple[Any, ...]:
         return Tracker, ()  # a copy of the criterion is not in the original's loop
 
-    def note_call(self) -> None:
-        """A call that needs no tracked index, such as an evaluation, still lets its loop go on."""
-        if not torch.compiler.is_compiling() and (epoch := self._epoch()) is not None:
-            epoch.is_batch_seen = True
+    def note_call(self) -> object | None:
+        """A call that needs no tracked index, such as an evaluation, still lets its loop go on.
+
+        Returns an object that stands for the tracked batch, if there is one.
+        """
+        if torch.compiler.is_compiling() or (epoch := self._epoch()) is None:
+            return None
+        epoch.is_batch_seen = True
+        return epoch.samples
 
     def index_for(self, shape: tuple[int, ...], record: bool) -> Tensor:
         """The sample numbers for a training call that came without them."""

@@ -1,7 +1,6 @@
 """The module that takes the place of ``nn.CrossEntropyLoss``."""
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
@@ -15,6 +14,7 @@ from .._data.refresh import observe_loader
 from .._data.tracking import Loader, Tracker, track
 from .._operands import Rule
 from .._ops.inputs import Index, result_dtype, row_shape, to_batch, to_int64, to_rows, to_weight
+from .._ops.labels import count_label_changes, labels_of
 from .._ops.linear import holding, linear_loss, plain_linear_loss, to_head, to_labels, whole_logits
 from .._ops.loss import (
     LocalTable,
@@ -96,8 +96,8 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         init: Where an average starts: ``"prediction"`` or ``"label"``.
         lagged: Blend the average as it was before this visit's update.
         online: If ``False``, calls never record; only :meth:`observe` and :meth:`refresh` do.
-        check_labels: Warn when a sample comes back with another label, which usually means that
-            rows are recorded under the wrong sample.
+        check_labels: A sample that comes back with another label forgets its average, since its
+            row is probably another sample's. Pass ``False`` if labels change on purpose.
         shard: With ``draws``, keep a part of the table on each rank. Every call that reads the
             table is then a collective, and its state is made of DTensors.
         backend: ``"auto"``, ``"cuda"``, ``"triton"``, ``"cpu"`` or ``"torch"``.
@@ -277,15 +277,14 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
                 batch should.
         """
         check_is_tensor("input", input)
-        self._tracker.note_call()
-        rows = input.numel() // self._table.num_classes
+        tracked_batch = self._tracker.note_call()
         if not (self.training and torch.is_grad_enabled()) or input.is_meta:
             check_is_tensor("target", target)
             loss = plain_cross_entropy(input, target, self.weight, self._options)
-            return self._after_evaluation(loss, rows, index)
+            return self._after_evaluation(loss, target, index, tracked_batch)
         call = LOSS if record and self._options.online else READ
         loss = self._with_table(call, input, self._loss, input, target, index, call is LOSS)
-        self._after_training(rows, call is LOSS and index is None)
+        self._after_training(call, target, index, tracked_batch)
         return shaped_as_rows(loss, input)
 
     def _loss(
@@ -302,7 +301,10 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             index = self._tracker.index_for(row_shape(input), records)
         batch = to_batch(input, target, index)
         check_class_count(batch.logits.shape[1], self._table.num_classes)
-        return soft_target_loss(batch, table, rule, records, result_dtype(input, target))
+        loss = soft_target_loss(batch, table, rule, records, result_dtype(input, target))
+        if not rule.options.online:
+            self._compare_labels(table, batch.samples, batch.target)
+        return loss
 
     def linear(
         self,
@@ -328,19 +330,19 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             record: As for a call of the loss.
         """
         check_is_tensor("input", input)
-        self._tracker.note_call()
+        tracked_batch = self._tracker.note_call()
         shape, options = tuple(input.shape[:-1]), self._options
         operands = input, linear_weight, linear_bias, logit_scale, softcap
         if not (self.training and torch.is_grad_enabled()) or input.is_meta:
             head = to_head(*operands, self.num_classes)
             loss = plain_linear_loss(head, to_labels(target, input), self.weight, options)
-            loss = self._after_evaluation(loss, math.prod(shape), index)
+            loss = self._after_evaluation(loss, target, index, tracked_batch)
         else:
             call = LOSS if record and options.online else READ
             loss = self._with_table(
                 call, input, self._linear_loss, operands, target, index, call is LOSS
             )
-            self._after_training(math.prod(shape), call is LOSS and index is None)
+            self._after_training(call, target, index, tracked_batch)
         return loss.view(shape) if options.reduction == "none" else loss
 
     def _linear_loss(
@@ -361,24 +363,40 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             logits = whole_logits(head, labels, rule.options.ignore_index)
             return self._loss(table, rule, logits, labels, samples, records)
         with holding(self._table.tensors):
-            return linear_loss(head, labels, samples, table, rule, records)
+            loss = linear_loss(head, labels, samples, table, rule, records)
+        if not rule.options.online:
+            self._compare_labels(table, samples, labels)
+        return loss
 
-    def observe(self, input: Tensor, index: Index) -> None:
+    def observe(self, input: Tensor, index: Index, target: Tensor | None = None) -> None:
         """Fold the predictions for these samples into their averages, in any mode, with no loss.
 
         The schedule does not apply: a sample with no average yet takes the prediction as its
         average and leaves burn-in.
+
+        Args:
+            input, index: As for a call of the loss.
+            target: The samples' labels, for the label check to remember. Ignored rows are then
+                skipped, and a sample that had another label starts anew.
         """
         check_is_tensor("input", input)
         if input.is_meta:
             to_batch(input, None, index)
-        else:
-            self._with_table(OBSERVE, input, self._observe, input, index)
+            return
+        self._with_table(OBSERVE, input, self._observe, input, index, target)
+        if target is not None:
+            self._report_label_changes()
 
-    def _observe(self, table: TableAccess, rule: Rule, input: Tensor, index: Index) -> None:
-        batch = to_batch(input, None, index)
+    def _observe(
+        self, table: TableAccess, rule: Rule, input: Tensor, index: Index, target: Tensor | None
+    ) -> None:
+        if target is not None:
+            check_is_tensor("target", target)
+            if target.is_floating_point():
+                raise TypeError(f"observe() takes integer labels, got a {target.dtype} target")
+        batch = to_batch(input, target, index)
         check_class_count(batch.logits.shape[1], self.num_classes)
-        table.visit(batch, rule, True, None)
+        table.observe(batch, rule)
 
     def refresh(
         self,
@@ -451,12 +469,12 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             float32 ``[*rows, num_classes]`` on the device of ``target``, with zeros for ignored
             rows. Class weights are not applied.
         """
-        self._tracker.note_call()
+        tracked_batch = self._tracker.note_call()
         if self._table.device.type == "meta" and isinstance(target, Tensor):
             self._move_to(target.device)
         blended = self._with_table(READ, self._where_to_read(target), self._targets, target, index)
         if not _compat.is_intercepted():
-            self._note_offline(blended.numel() // self.num_classes)
+            self._note_offline(target, tracked_batch if index is None else index)
         return blended
 
     def _targets(
@@ -491,6 +509,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
     def reset(self) -> None:
         """Forget every average, visit and label. The table keeps its address, for CUDA graphs."""
         self._table.reset()
+        self._label_monitor, self._idle = LabelMonitor(), IdleMonitor()
 
     def reset_parameters(self) -> None:
         """:meth:`reset`, under the name by which code reinitialises a model's modules."""
@@ -531,8 +550,10 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
                 weight = self._buffers["weight"] = moved(weight, device)
             weight = to_weight(weight, like)
         tensors = table.tensors
-        if not (records and options.check_labels):
+        if not options.check_labels:
             tensors = tensors._replace(labels=None, label_changes=None)
+        elif not records:  # the labels are only read
+            tensors = tensors._replace(label_changes=None)
         return LocalTable(tensors), Rule(self._rates.tensor, weight, options)
 
     def _where_to_read(self, argument: Any) -> Tensor:
@@ -549,28 +570,54 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         self._table.move_to(device)
         self._rates.move_to(self._table.device)
 
-    def _after_training(self, rows: int, recorded_tracked_batch: bool) -> None:
-        if recorded_tracked_batch:
+    def _after_training(
+        self, call: str, target: Tensor, index: Index | None, tracked_batch: object
+    ) -> None:
+        table, options, records = self._table, self._options, call is LOSS
+        if records and index is None:
             self._tracker.note_recorded()
         if _compat.is_intercepted():
             return
-        self._idle.note_training()
-        if not self._options.online:
-            self._note_offline(rows)
-        self._label_monitor.poll(self._table.tensors.label_changes)
+        self._idle.note_training(records)
+        if not options.online:
+            self._note_offline(target, tracked_batch if index is None else index)
+        if options.check_labels:
+            rows = target.numel() // (table.num_classes if target.is_floating_point() else 1)
+            rows *= records * (1 if table.is_sharded else self._peers.count(options))
+            samples = table.tensors.visits.shape[0]
+            self._label_monitor.poll(self._label_changes, rows, samples, options.online)
 
-    def _after_evaluation(self, loss: Tensor, rows: int, index: Index | None) -> Tensor:
+    def _after_evaluation(
+        self, loss: Tensor, target: Tensor, index: Index | None, tracked_batch: object
+    ) -> Tensor:
         if self.training:
             return loss if index is None else only_for_evaluation(loss)
-        if not torch.compiler.is_compiling():
-            self._idle.note_evaluation(loss, rows * self._peers.count(self._options), self._table)
+        batch, options = tracked_batch if index is None else index, self._options
+        if batch is not None and not (_compat.is_intercepted() or loss.is_meta):
+            ranks = self._peers.count(options)
+            self._idle.note_evaluation(loss, target, batch, self._table, options, ranks)
         return loss
 
-    def _note_offline(self, rows: int) -> None:
-        self._idle.note_offline(rows * self._peers.count(self._options), self._table)
+    def _note_offline(self, target: Tensor, batch: object) -> None:
+        if self.gamma:
+            ranks = self._peers.count(self._options)
+            self._idle.note_offline(target, batch, self._table, self._options, ranks)
+
+    def _compare_labels(self, table: TableAccess, samples: Tensor, target: Tensor | None) -> None:
+        """Kernels count changed labels only as they record, which with online=False is never."""
+        options = self._options
+        if options.check_labels and target is not None and not _compat.is_traced_without_guards():
+            before, now = table.last_labels(samples, target, options), labels_of(target, options)
+            count_label_changes(self._label_changes, samples, before, now)
 
     def _report_label_changes(self) -> None:
-        self._label_monitor.read(self._table.tensors.label_changes)
+        self._label_monitor.read(self._label_changes)
+
+    @property
+    def _label_changes(self) -> Tensor:
+        changes = self._table.tensors.label_changes
+        assert changes is not None
+        return changes
 
     # The conventions of nn.Module.
 
@@ -586,7 +633,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
 
     def train(self, mode: bool = True) -> "Self":
         if self.training and not mode:
-            self._report_label_changes()
+            self._label_monitor.read(self._label_changes, self._options.online)
         return super().train(mode)
 
     def __getattr__(self, name: str) -> Any:
@@ -715,6 +762,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         table = Table.from_plain(plain, options.burn_in)
         rates = Rates(**plain["rates"], device=table.device)
         self._set_up(options, rates, table, plain["lost_group"])
+        self._label_changes.zero_()  # they were the original's to report
 
     def __copy__(self) -> "SoftTargetLoss":
         """It shares the table, and has options, rates and class weights of its own to assign."""

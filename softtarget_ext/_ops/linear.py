@@ -25,7 +25,7 @@ from .._checks import (
     check_is_tensor,
     check_not_freed,
     is_capturing,
-    refuse_function_transforms,
+    refuse_other_differentiation,
 )
 from .._operands import (
     Batch,
@@ -192,7 +192,7 @@ def _head_pass(
     head: Head, labels: Tensor, samples: Tensor, rows: TableRows, rule: Rule, record: bool
 ) -> HeadOutputs:
     """The sampled pass over a head, through its operator. It changes no operand."""
-    refuse_function_transforms()
+    refuse_other_differentiation(head.input, head.weight, head.bias)
     outputs = HeadOutputs(
         *_linear_pass(
             *(head.input, head.weight, head.bias, labels, samples, *rows),

@@ -26,8 +26,9 @@ from .._backends.reference import scale_rows
 from .._checks import (
     check_not_freed,
     check_operands,
+    check_ranges,
     check_samples,
-    refuse_function_transforms,
+    refuse_other_differentiation,
     refuse_recomputation,
 )
 from .._operands import (
@@ -44,6 +45,7 @@ from .._operands import (
 )
 from .._options import Options
 from .inputs import result_dtype, row_shape, to_target
+from .labels import count_label_changes, is_relabelled, labels_of
 from .library import (
     OPTIONS_SCHEMA,
     by_name,
@@ -67,6 +69,9 @@ class TableAccess(Protocol):
     ) -> Outputs | None:
         """A whole call on logits. With no ``loss_dtype`` it computes no loss, and gives None."""
 
+    def observe(self, batch: Batch, rule: Rule) -> None:
+        """Fold the predictions into the averages. Labels, if the batch has any, are remembered."""
+
     def gather(
         self, samples: Tensor, target: Tensor | None, options: Options
     ) -> tuple[TableRows, Tensor | None]:
@@ -83,13 +88,16 @@ class TableAccess(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Copies of these samples' averages or draws, and of their visits."""
 
+    def last_labels(self, samples: Tensor, target: Tensor, options: Options) -> Tensor:
+        """The labels of samples that this call has just read, where it checks labels."""
+
 
 def soft_target_loss(
     batch: Batch, table: TableAccess, rule: Rule, record: bool, dtype: torch.dtype
 ) -> Tensor:
     """The differentiable loss of ``batch``: a scalar, or one for each row."""
-    refuse_function_transforms()
     logits, backend = batch.logits, rule.options.backend
+    refuse_other_differentiation(logits)
     # Kernels write the loss in the logits' type or in that of their arithmetic.
     loss_dtype = dtype if dtype is logits.dtype else arithmetic_dtype(logits)
     outputs = table.visit(batch, rule, record, loss_dtype)
@@ -122,6 +130,32 @@ class LocalTable:
         operator = operators.loss if record else operators.read
         return Outputs(*operator(*tensors, loss_dtype=loss_dtype, **options))
 
+    def observe(self, batch: Batch, rule: Rule) -> None:
+        if batch.target is None:
+            self.visit(batch, rule, True, None)
+            return
+        table, options = self.tensors, rule.options
+        check_operands(batch, table, rule)
+        check_ranges(batch, len(table.visits), options.ignore_index)
+        resolve_backend(options.backend, batch.logits)  # the last that could refuse the call
+        counted = batch.target != options.ignore_index
+        if not counted.all():
+            batch = Batch(batch.logits[counted], batch.target[counted], batch.samples[counted])
+        with lock_of(table):
+            self._remember_labels(batch, options)
+            self.visit(batch._replace(target=None), rule, True, None)
+
+    def _remember_labels(self, batch: Batch, options: Options) -> None:
+        stored, visits, last_labels, changes = self.tensors
+        if batch.target is None or last_labels is None or changes is None:
+            return
+        before, now = last_labels[batch.samples], labels_of(batch.target, options)
+        count_label_changes(changes, batch.samples, before, now)
+        relabelled = batch.samples[is_relabelled(before, now)]
+        stored[relabelled] = visits[relabelled] = 0
+        # Unlike an assignment, this gives every rank the same result for a repeated sample.
+        last_labels.scatter_reduce_(0, batch.samples, now, "amax", include_self=False)
+
     def gather(
         self, samples: Tensor, target: Tensor | None, options: Options
     ) -> tuple[TableRows, Tensor | None]:
@@ -144,6 +178,10 @@ class LocalTable:
         if samples.is_cpu and not torch.compiler.is_compiling():
             check_samples(samples, visits.shape[0])
         return stored.index_select(0, samples), visits.index_select(0, samples)
+
+    def last_labels(self, samples: Tensor, target: Tensor, options: Options) -> Tensor:
+        assert self.tensors.labels is not None
+        return self.tensors.labels.index_select(0, _without_ignored(samples, target, options))
 
 
 def copy_rows(table: TableTensors, samples: Tensor) -> TableRows:
@@ -376,6 +414,8 @@ def _define_pass(
             if kind is TableRows:
                 results = results, allocate_updates(table) if keywords["record"] else None
         else:
+            if keywords["loss_dtype"] is not None:  # a captured graph skips the earlier test
+                refuse_other_differentiation(logits)
             results = run(batch, table, Rule(rates, weight, checked_options(**options)), **keywords)
         if kind is TableRows:
             return [tensor for part in results for tensor in part or ()]

@@ -8,6 +8,7 @@ from .._checks import check_labels, check_not_freed
 from .._operands import Rule
 from .._options import Options
 from .inputs import classes_last, flatten, row_shape, to_int64
+from .labels import is_relabelled, labels_of
 from .loss import TableAccess
 
 
@@ -42,6 +43,9 @@ def blended_targets(
     """``[rows, classes]``, for a ``target`` from :func:`target_rows`."""
     options = rule.options
     averages, has_average = read_averages(table, samples, target, classes, options)
+    if options.check_labels:
+        before = table.last_labels(samples, target, options)
+        has_average = has_average & ~is_relabelled(before, labels_of(target, options))[:, None]
     counted = torch.ones_like(samples, dtype=torch.bool)
     if not target.is_floating_point():
         counted = target != options.ignore_index

@@ -89,6 +89,13 @@ class Peers:
 
     def exchange(self, table: Table, device: torch.device) -> Any:
         """The ``Exchange`` of one collective call."""
+        if _compat.may_ranks_leave_early():
+            raise RuntimeError(
+                "ranks that share a SoftTarget table must all make every call, but under "
+                "DDP.join() one that runs out of batches stops. Give every rank the same number "
+                "of batches and leave join() out, use join(throw_on_early_termination=True), or "
+                "pass sync=False for a table on each rank"
+            )
         kind = DenseExchange if table.draws is None else ReplicatedExchange
         return (ShardedExchange if table.is_sharded else kind)(
             self._group, device, table, self._history

@@ -14,10 +14,11 @@ from .._backends import resolve_backend
 from .._checks import check_operands
 from .._operands import NO_LABEL, Batch, Outputs, Rule, TableRows, Updates
 from .._ops.inputs import to_weight
+from .._ops.labels import is_relabelled, labels_of
 from .._ops.loss import copy_rows, sampled_pass
 from .._options import Options
 from .._tables.tables import ShardedTable
-from .exchange import READ, REINDEX, Exchange, Header
+from .exchange import OBSERVE, READ, REINDEX, Exchange, Header
 
 _DTYPES = (None, torch.int64, torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ROWS = Header._fields.index("rows")
@@ -29,31 +30,40 @@ class DenseExchange(Exchange):
     def visit(
         self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
     ) -> Outputs | None:
-        # What the pass would refuse must be known before any rank writes a row.
-        check_operands(batch, self.local.tensors, rule)
-        resolve_backend(rule.options.backend, batch.logits)
-        self.check_ranges(batch.samples, batch.target, rule.options)
-        earlier, later = self._exchange(batch)
+        earlier, later = self._exchange(batch, rule)
         self._replay(earlier, rule)
         outputs = self.local.visit(batch, rule, record, loss_dtype)
         self._replay(later, rule)
         self.note_finished()
         return outputs
 
+    def observe(self, batch: Batch, rule: Rule) -> None:
+        earlier, later = self._exchange(batch, rule)
+        self._replay([*earlier, batch, *later], rule)
+        self.note_finished()
+
     def join_without_rows(self, rule: Rule) -> None:
-        earlier, later = self._exchange(None)
+        earlier, later = self._exchange(None, rule)
         self._replay(earlier + later, rule)
         self.note_finished()
 
     def _replay(self, batches: list[Batch], rule: Rule) -> None:
         for batch in batches:
-            weight = to_weight(rule.weight, batch.logits)  # another rank's logits may be float64
-            self.local.visit(batch, rule._replace(weight=weight), True, None)
+            # Another rank's logits may be float64.
+            typed_rule = rule._replace(weight=to_weight(rule.weight, batch.logits))
+            if self.settings["call"] == OBSERVE:
+                self.local.observe(batch, typed_rule)
+            else:
+                self.local.visit(batch, typed_rule, True, None)
 
-    def _exchange(self, batch: Batch | None) -> tuple[list[Batch], list[Batch]]:
+    def _exchange(self, batch: Batch | None, rule: Rule) -> tuple[list[Batch], list[Batch]]:
         """The batches of the ranks before this one and after it, from one all-gather of bytes."""
         own, rank, classes = Header(), self.collectives.rank, self.table.num_classes
         if batch is not None:
+            # What the pass would refuse must be known before any rank writes a row.
+            check_operands(batch, self.local.tensors, rule)
+            resolve_backend(rule.options.backend, batch.logits)
+            self.check_ranges(batch.samples, batch.target, rule.options)
             own = Header(
                 has_batch=True,
                 rows=len(batch.samples),
@@ -137,6 +147,18 @@ class _SampledExchange(Exchange):
             self.commit(batch.samples, updates, rule.options)
         return outputs
 
+    def observe(self, batch: Batch, rule: Rule) -> None:
+        resolve_backend(rule.options.backend, batch.logits)
+        rows, target = self.gather(batch.samples, batch.target, rule.options)
+        labels = None if target is None else labels_of(target, rule.options)
+        if labels is not None and rows.labels is not None:
+            rows.visits.masked_fill_(is_relabelled(rows.labels, labels), 0)
+        _, updates = sampled_pass(batch._replace(target=None), rows, rule, True, None)
+        assert updates is not None
+        if labels is not None:
+            updates = Updates(updates.drawn, updates.visits * (labels != NO_LABEL), labels)
+        self.commit(batch.samples, updates, rule.options)
+
     def join_without_rows(self, rule: Rule) -> None:
         self._has_batch = False
         samples = self.local.tensors.visits.new_empty(0, dtype=torch.int64)
@@ -190,6 +212,7 @@ class ShardedExchange(_SampledExchange):
     _incoming: list[int]  # how many rows each rank asks this one for
     _order: Tensor  # the batch's rows that are sent, grouped by owner
     _asked: Tensor  # the rows of this rank's block that were asked for, in rank order
+    _labels: Tensor  # of the batch's samples
     _options_of_commit: Options | None = None  # while the owners wait for this rank's updates
 
     def __exit__(self, error_type: Any, error: BaseException | None, traceback: Any) -> None:
@@ -224,7 +247,7 @@ class ShardedExchange(_SampledExchange):
         owned = copy_rows(table.tensors, self._asked)
         replies = collectives.all_to_all(_pack(*owned[:3]), self._incoming, self._outgoing)
         packed = replies.new_zeros(len(order), replies.shape[1])
-        drawn, visits, labels = _unpack(packed.index_copy_(0, self._order, replies))
+        drawn, visits, self._labels = _unpack(packed.index_copy_(0, self._order, replies))
         if self.settings["call"] in (READ, REINDEX):
             collectives.finish()
             self.note_finished()
@@ -232,7 +255,7 @@ class ShardedExchange(_SampledExchange):
             self._options_of_commit = options
         positions = torch.arange(len(order), device=order.device)
         has_labels = self.local.tensors.labels is not None
-        return TableRows(drawn, visits, labels if has_labels else None, positions), target
+        return TableRows(drawn, visits, self._labels if has_labels else None, positions), target
 
     def commit(self, samples: Tensor, updates: Updates, options: Options) -> None:
         self._send_updates(_pack(*updates)[self._order], options)
@@ -242,6 +265,9 @@ class ShardedExchange(_SampledExchange):
     ) -> tuple[Tensor, Tensor]:
         rows, _ = self.gather(samples, target, options)
         return rows.drawn, rows.visits
+
+    def last_labels(self, samples: Tensor, target: Tensor, options: Options) -> Tensor:
+        return self._labels
 
     def _send_updates(self, packed: Tensor, options: Options) -> None:
         self._options_of_commit = None

@@ -267,8 +267,12 @@ def test_function_transforms_are_refused_before_anything_is_written(draws, trans
 
 @each_call
 @pytest.mark.parametrize("capture", [None, "export"])
-def test_forward_mode_differentiation_is_refused(capture, call):
+def test_forward_mode_differentiation_is_refused_before_anything_is_written(capture, call):
     step, (x, target, index) = Step(call), batch()
-    step = CAPTURES[capture](step) if capture else step
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        step(forward_ad.make_dual(x.detach(), torch.ones_like(x)), target, index)
+    captured = CAPTURES[capture](step) if capture else step
+    with (
+        table_unchanged(step.criterion),
+        forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="jvp"),
+    ):
+        captured(forward_ad.make_dual(x.detach(), torch.ones_like(x)), target, index)

@@ -54,7 +54,7 @@ def make_problem(dtype=torch.float32, device="cpu", index=INDEX, classes=CLASSES
     leaves = [
         (torch.randint(-3, 4, shape) / 4).to(device, dtype).requires_grad_() for shape in shapes
     ]
-    target = torch.randint(classes, (len(index),))
+    target = (7 * torch.tensor(index, dtype=torch.int64) + 3) % classes
     target[3::50] = -100
     return Problem(*leaves, target.to(device), torch.tensor(index, dtype=torch.int64).to(device))
 

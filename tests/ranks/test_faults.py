@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from softtarget_ext._backends.native import CpuBackend
 from softtarget_ext._ranks import exchange
@@ -32,6 +33,7 @@ from tests.ranks.steps import (
     with_draws,
 )
 from tests.support.problem import CLASSES, SAMPLES, assert_same_bits, draw, new_criterion
+from tests.support.tables import assert_identical
 from tests.support.world import on_every_rank
 
 
@@ -240,3 +242,51 @@ def test_the_exchange_needs_no_deprecated_name_of_torch(rank, size):
     with mock.patch.dict(vars(dist), all_gather_single=gather):
         vars(dist).pop("all_gather_into_tensor", None)
         trained_pair(rank, size)
+
+
+@at_sizes(2)
+@each_kind
+@on_every_rank
+def test_uneven_inputs_under_join_are_refused_by_name(rank, size, kind):
+    model = DistributedDataParallel(torch.nn.Linear(CLASSES, CLASSES))
+    (shared, alone), private = pair(**kind), new_criterion(sync=False)
+
+    def run(criterion, **options):
+        with model.join(**options):
+            for number in range(1 + rank):
+                features, labels, index = draw(4, number)
+                criterion(model(features), labels, index).backward()
+
+    run(private)
+    assert private.visits.sum() == 4 * (1 + rank)
+    with refused(shared, RuntimeError, r"under DDP\.join\(\)"):
+        run(shared)
+    train(shared, alone, rank, size)
+    model = DistributedDataParallel(torch.nn.Linear(CLASSES, CLASSES))
+    with pytest.raises(RuntimeError, match="exhausted"):
+        run(shared, throw_on_early_termination=True)
+
+
+@each_kind
+@on_every_rank
+def test_a_relabelled_sample_starts_anew_on_every_rank(rank, size, kind):
+    shared, alone = trained_pair(rank, size, **kind)
+    batches = [draw(3, r)[0] for r in range(size)]
+    indices = torch.arange(3 * size).split(3)
+    batches = [(z, (3 * i + (i % 2)) % CLASSES, i) for z, i in zip(batches, indices, strict=True)]
+    assert_identical(shared.targets(*batches[rank][1:]), alone.targets(*batches[rank][1:]))
+    step(shared, alone, batches, rank)
+    assert_same_bits(shared, alone)
+    assert alone.visits[1] == 1
+
+    observed = [
+        (z, i, (y + 1).where(i % 3 > 0, -100).clamp(max=CLASSES - 1)) for z, y, i in batches
+    ]
+    shared.observe(*observed[rank])
+    alone.observe(*joined(observed))
+    assert_same_bits(shared, alone)
+    shared.online = False
+    logits, index, labels = observed[rank]
+    shared(logits, labels, index)
+    with refused(shared, RuntimeError, "had label .*online=False"):
+        shared(logits, (labels + 1) % CLASSES, index)

@@ -25,13 +25,11 @@ def new_dataset():
 
 
 def draw(rows, seed, width=CLASSES):
-    """Logits (or features), labels and sample numbers, of which some repeat."""
+    """Logits (or features), labels and sample numbers, of which some repeat with their label."""
     generator = torch.Generator().manual_seed(seed)
-    return (
-        torch.randn(rows, width, generator=generator),
-        torch.randint(CLASSES, (rows,), generator=generator),
-        torch.randint(SAMPLES, (rows,), generator=generator),
-    )
+    values = torch.randn(rows, width, generator=generator)
+    index = torch.randint(SAMPLES, (rows,), generator=generator)
+    return values, 3 * index % CLASSES, index
 
 
 class Classifier(nn.Module):
