@@ -11,7 +11,7 @@ import torch
 
 from . import __version__
 from ._backends import BACKENDS, native
-from ._backends.self_check import CLASS_COUNTS, TOLERANCES, Case, find_fault
+from ._backends.self_check import SIZES, TOLERANCES, Case, find_fault
 
 _DRAWS = 64
 
@@ -62,8 +62,10 @@ def _verdict(backend: str, device: torch.device) -> tuple[bool, str]:
     if unavailable := BACKENDS[backend].why_unavailable(device):
         label = "FAILED" if unavailable.is_broken else "cannot run"
         return not unavailable.is_broken, f"{label}: {unavailable.reason}"
-    for draws, dtype, classes in itertools.product((None, _DRAWS), TOLERANCES, CLASS_COUNTS):
-        case = Case(device, dtype, classes, draws, has_weight=classes % 2 == 1)
+    # Triton's interpreter would take many minutes for the larger sizes.
+    sizes = SIZES[:2] if (backend, device.type) == ("triton", "cpu") else SIZES
+    for draws, dtype, (classes, copies) in itertools.product((None, _DRAWS), TOLERANCES, sizes):
+        case = Case(device, dtype, classes, copies, draws, has_weight=classes % 2 == 1)
         if fault := find_fault(BACKENDS[backend], case):
             return False, f"FAILED {fault}"
     return True, "ok, matches the float64 reference on dense and sampled tables"

@@ -22,8 +22,8 @@ BACKENDS: dict[str, Backend] = {
     "torch": ReferenceBackend(),
 }
 # What the self-check has found, for a back end on a device. It passes for one type of logits and
-# one kind of table at a time, and fails for all.
-_PASSED: set[tuple[str, torch.device, torch.dtype, type]] = set()
+# one kind of table, or number of draws, at a time. It fails for all.
+_PASSED: set[tuple[str, torch.device, torch.dtype, torch.Size | None]] = set()
 _FAILED: dict[tuple[str, torch.device], Unavailable] = {}
 
 
@@ -40,17 +40,22 @@ def backend_for_pass(
     logits, asked = batch.logits, rule.options.backend
     name = resolve_backend(asked, logits)
     backend = BACKENDS[name]
-    if asked != "auto" or backend.self_check_classes is None:
+    if name == "torch" and is_capturing(logits.device):
+        raise RuntimeError(
+            f"the 'torch' back end, which backend={asked!r} means for {logits.dtype} on "
+            f"{logits.device}, waits for the device, so no CUDA graph can hold it"
+        )
+    if asked != "auto" or backend.self_check_sizes is None:
         return backend
-    device = logits.device
-    key = name, device, logits.dtype, type(table)
+    device, is_dense = logits.device, isinstance(table, DenseTensors)
+    key = name, device, logits.dtype, None if is_dense else table[0].shape[1:]
     # The check waits for the device, which a capture forbids, so it is left to the next eager call.
     if key in _PASSED or is_capturing(device):
         return backend
     check_operands(batch, table, rule)  # a caller's mistake is not the back end's fault
     case = case_of(batch, table, rule, outputs)
-    for classes in sorted({*backend.self_check_classes, case.classes}):
-        if fault := find_fault(backend, case._replace(classes=classes)):
+    for classes, copies in dict.fromkeys([*backend.self_check_sizes, (case.classes, 1)]):
+        if fault := find_fault(backend, case._replace(classes=classes, copies=copies)):
             _FAILED[name, device] = Unavailable(f"it failed its self-check {fault}", is_broken=True)
             resolve_on_device.cache_clear()
             return backend_for_pass(batch, table, rule, outputs)

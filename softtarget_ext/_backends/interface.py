@@ -25,9 +25,9 @@ class Backend(Protocol):
 
     # The type of device on which ``auto`` considers it; None for every type.
     device_type: str | None
-    # The class counts, besides the call's own, on which ``auto`` runs ``self_check.py`` before it
-    # trusts the back end. None for no check.
-    self_check_classes: tuple[int, ...] | None
+    # The sizes, as in ``self_check.SIZES``, at which ``auto`` checks the back end before it trusts
+    # it, besides the call's own class count. None for no check.
+    self_check_sizes: tuple[tuple[int, int], ...] | None
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         """None if it can run on ``device``."""

@@ -17,7 +17,7 @@ from .._checks import check_operands, check_updates
 from .._operands import Batch, DenseTensors, Outputs, Rule, SampledTensors, TableRows, Updates
 from .alignment import aligned
 from .interface import Unavailable
-from .self_check import CLASS_COUNTS
+from .self_check import SIZES
 
 if TYPE_CHECKING:
     from .._native import CpuKernels, CudaKernels, _Kernels
@@ -81,7 +81,7 @@ class CpuBackend(_NativeBackend):
     """Vectorised kernels, on torch's threads."""
 
     device_type: str | None = "cpu"
-    self_check_classes: tuple[int, ...] | None = None
+    self_check_sizes: tuple[tuple[int, int], ...] | None = None
 
     def __init__(self, instruction_set: str | None = None, tiles_short_rows: bool = True) -> None:
         """Use one of ``_native.instruction_sets()``; by default the first, which is the best."""
@@ -113,7 +113,7 @@ class CudaBackend(_NativeBackend):
     """CUDA kernels, on the current stream."""
 
     device_type: str | None = "cuda"
-    self_check_classes: tuple[int, ...] | None = CLASS_COUNTS
+    self_check_sizes: tuple[tuple[int, int], ...] | None = SIZES
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         if device.type != "cuda" or torch.version.hip:

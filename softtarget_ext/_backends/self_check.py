@@ -1,9 +1,11 @@
 """Runs a small fixed problem through a back end, and compares it with the reference in float64.
 
-The problem is made on the CPU from a generator of its own, and the reference runs there too. So the
-check touches none of the caller's state, and loads none of torch's kernels on a GPU.
+The problem is made on the CPU from a generator of its own, so the check touches none of the caller's
+state. The reference runs there too, since a GPU would first have to load each of torch's kernels.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -28,8 +30,9 @@ from .reference import ReferenceBackend, average_of_draws
 # As a share of the largest value, or of 0.1. The table is float32 whatever the logits' type.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-# Kernels take other paths for a short row, an odd one, and one too long for shared memory.
-CLASS_COUNTS = (10, 1003, 60_000)
+# Classes, and copies of the problem. Kernels take other paths for a short row, an odd one and one too
+# long for shared memory, and for a batch of more than 256 rows and of more than 8,192.
+SIZES = ((10, 1), (1003, 1), (60_000, 1), (4, 64), (4, 2048))
 
 _OPTIONS = Options(burn_in=1, update_every=2, label_smoothing=0.1)
 # The samples are in burn-in, at their first average, between two updates, and due for one.
@@ -41,11 +44,12 @@ _CPU = torch.device("cpu")
 
 
 class Case(NamedTuple):
-    """All that decides which code a back end runs."""
+    """What decides which code a back end runs."""
 
     device: torch.device
     dtype: torch.dtype
     classes: int
+    copies: int = 1  # of the problem's six rows, each on samples of its own
     draws: int | None = None
     padding: int = 0  # between the rows of logits
     has_weight: bool = False
@@ -55,7 +59,9 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         draws = f" and {self.draws} draws" if self.draws else ""
-        return f"{self.classes} classes in {self.dtype}{draws}"
+        return (
+            f"{self.copies * len(_SAMPLES)} rows of {self.classes} classes in {self.dtype}{draws}"
+        )
 
 
 def case_of(
@@ -77,14 +83,16 @@ def case_of(
 
 def find_fault(backend: Backend, case: Case) -> str | None:
     """What the back end gets wrong in this case, or why it does not run; None if all is well."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), _CPU:
+    if case.copies > 1:  # their sum would overflow float16
+        case = case._replace(reduction="mean")
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), _CPU, _waiting_for(case.device):
         batch, table, rule = _make_problem(case)
-        expected = _expected(batch, table, rule)
+        expected = _expected(batch, table, rule, case.copies)
         try:
             results = _run(backend, batch, table, rule, case)
-        except torch.OutOfMemoryError:  # no fault of the back end's
-            raise
         except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                raise  # no fault of the back end's
             return f"with {case}: {type(error).__name__}: {error}"
         if case.draws:  # back ends draw differently, but each count is within 2 of its expectation
             exact = expected["averages"]
@@ -97,6 +105,21 @@ def find_fault(backend: Backend, case: Case) -> str | None:
     return None
 
 
+@contextlib.contextmanager
+def _waiting_for(device: torch.device) -> Iterator[None]:
+    """Neither an earlier kernel's error nor a ban on waiting must count against the back end."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
 def _make_problem(case: Case) -> tuple[Batch, TableTensors, Rule]:
     generator, classes = torch.Generator().manual_seed(0), case.classes
 
@@ -105,17 +128,18 @@ def _make_problem(case: Case) -> tuple[Batch, TableTensors, Rule]:
         logits[:, -1] = logits.amax(1)  # so that a row's ragged end counts
         return logits
 
-    samples = torch.tensor(_SAMPLES)
-    last_labels = torch.tensor([0, classes - 1, classes // 2, classes // 3, 0], dtype=torch.int32)
+    samples = (torch.tensor(_SAMPLES) + len(_VISITS) * torch.arange(case.copies)[:, None]).flatten()
+    labels = [0, classes - 1, classes // 2, classes // 3, 0]
+    last_labels = torch.tensor(labels, dtype=torch.int32).repeat(case.copies)
     target = last_labels[samples].long()
     if case.has_probabilities:
         one_hot = F.one_hot(target, classes)
         target = 0.75 * one_hot.float() + 0.25 * random_logits(len(samples)).softmax(1)
     else:
-        target[_IGNORED_ROW] = _OPTIONS.ignore_index
+        target[_IGNORED_ROW :: len(_SAMPLES)] = _OPTIONS.ignore_index
     batch = Batch(random_logits(len(samples)).to(case.dtype), target, samples)
 
-    visits = torch.tensor(_VISITS, dtype=torch.int32)
+    visits = torch.tensor(_VISITS, dtype=torch.int32).repeat(case.copies)
     has_average = visits[:, None] > _OPTIONS.burn_in
     averages = random_logits(len(visits)).softmax(1)
     rest = visits, last_labels, torch.zeros(4, dtype=torch.int64)
@@ -131,17 +155,18 @@ def _make_problem(case: Case) -> tuple[Batch, TableTensors, Rule]:
     return batch, table, Rule(rates, weight if case.has_weight else None, options)
 
 
-def _expected(batch: Batch, table: TableTensors, rule: Rule) -> dict[str, Tensor]:
+def _expected(batch: Batch, table: TableTensors, rule: Rule, copies: int) -> dict[str, Tensor]:
     logits, target, samples = batch
     assert target is not None
     batch = Batch(logits.double(), target.double() if target.dim() == 2 else target, samples)
     rule = rule._replace(weight=None if rule.weight is None else rule.weight.double())
-    case = Case(_CPU, torch.float64, logits.shape[1], loss_dtype=torch.float64)
+    case = Case(_CPU, torch.float64, logits.shape[1], copies, loss_dtype=torch.float64)
     expected = _run(ReferenceBackend(), batch, table, rule, case)
     if isinstance(table, SampledTensors):
         # The averages that the new draws come from. Only a repeated sample's first row counts.
         dense = DenseTensors(_averages(table, case.classes), table.visits.clone())
-        first_rows = Batch(*(tensor[:-1] for tensor in batch if tensor is not None))
+        is_first = torch.arange(len(samples)) % len(_SAMPLES) < len(_SAMPLES) - 1
+        first_rows = Batch(*(tensor[is_first] for tensor in batch if tensor is not None))
         ReferenceBackend().dense_pass(first_rows, dense, rule, True, None)
         expected["averages"] = dense.ema.double()
     return expected
@@ -183,7 +208,7 @@ def _run(
     gradient = outputs.gradient
     if gradient.dtype is not case.dtype:
         gradient = padded(unwritten(case.dtype, rows, case.classes))
-    upstream = placed(torch.full(loss_shape, 3, dtype=case.loss_dtype))
+    upstream = placed(torch.full(loss_shape, 3 * case.copies, dtype=case.loss_dtype))
     backend.backward(outputs.gradient, outputs.factors, upstream, gradient)
 
     stored, visits, *label_check = (tensor.cpu() for tensor in table if tensor is not None)

@@ -50,7 +50,7 @@ def test_a_build_made_with_nvcc_holds_the_cuda_kernels():
 def test_every_pass_runs_on_the_chosen_back_end(monkeypatch, name, expected):
     require(not native.unavailable, "the native module is not built")
     backend = BACKENDS[expected]
-    spy = mock.Mock(wraps=backend, device_type=backend.device_type, self_check_classes=None)
+    spy = mock.Mock(wraps=backend, device_type=backend.device_type, self_check_sizes=None)
     monkeypatch.setitem(BACKENDS, expected, spy)
     criterion = filled_criterion(backend=name)
     logits, target, index = random_rows([4])

@@ -10,7 +10,7 @@ import torch
 from softtarget_ext import _backends
 from softtarget_ext._backends import BACKENDS
 from softtarget_ext._backends.reference import ReferenceBackend
-from softtarget_ext._backends.self_check import CLASS_COUNTS, Case, find_fault
+from softtarget_ext._backends.self_check import SIZES, Case, find_fault
 from tests.backends.emulator import emulated_backend
 from tests.support.batches import (
     CLASSES,
@@ -39,7 +39,7 @@ class Candidate(ReferenceBackend):
     """Stands in for the cuda back end, on the CPU. Its subclasses are wrong on purpose."""
 
     device_type = "cpu"
-    self_check_classes = CLASS_COUNTS
+    self_check_sizes = SIZES
 
     def dense_pass(self, batch, table, rule, record, outputs):
         super().dense_pass(self.misread(batch), table, rule, record, outputs)
@@ -63,7 +63,7 @@ class FailsToLaunch(Candidate):
 
 class WrongOnShortRows(Candidate):
     def spoil(self, batch, outputs):
-        outputs.loss.mul_(1.001 if batch.logits.shape[1] < 32 else 1)
+        outputs.loss.mul_(1.001 if batch.logits.shape[1] == 10 else 1)
 
 
 class DropsAnOddRowsEnd(Candidate):
@@ -103,6 +103,11 @@ class TakesRepeatsBackwards(Candidate):
         pass
 
 
+class WrongOnLargeBatches(Candidate):
+    def spoil(self, batch, outputs):
+        outputs.gradient[8192:] = 0
+
+
 class IgnoresUpstream(Candidate):
     def backward(self, gradient, factors, upstream, result):
         return super().backward(gradient, factors, torch.ones_like(upstream), result)
@@ -132,6 +137,7 @@ def checks(monkeypatch):
         (LeavesAnIgnoredRowUnwritten, "the gradient"),
         (VisitsAnIgnoredRow, "the loss"),
         (TakesRepeatsBackwards, "the averages"),
+        (WrongOnLargeBatches, "12288 rows.* the gradient"),
         (IgnoresUpstream, "the gradient"),
     ],
 )
@@ -154,7 +160,29 @@ def test_it_runs_once_for_each_kind_of_table_and_type(monkeypatch, checks):
     for _ in range(2):
         for draws, dtype in ((None, torch.float32), (None, torch.bfloat16), (DRAWS, torch.float32)):
             filled_criterion(draws=draws)(*random_rows([4], dtype=dtype))
-    assert [case.classes for case in checks] == [*CLASS_COUNTS] * 3
+    assert [(case.classes, case.copies) for case in checks] == [*SIZES] * 3
+
+
+def test_a_pass_in_evaluation_does_not_vouch_for_the_draws(monkeypatch):
+    class DrawsZeros(Candidate):
+        def commit(self, samples, updates, table):
+            super().commit(samples, updates._replace(drawn=0 * updates.drawn), table)
+
+    monkeypatch.setitem(BACKENDS, "cuda", DrawsZeros())
+    criterion, (logits, target, index) = filled_criterion(draws=16), random_rows([4])
+    criterion.eval().linear(logits, torch.eye(CLASSES), target)
+    with pytest.warns(RuntimeWarning, match="the averages"):
+        criterion.train()(logits, target, index)
+
+
+def test_the_torch_back_end_refuses_a_capture_by_name():
+    criterion = filled_criterion(backend="torch")
+    with (
+        mock.patch.object(_backends, "is_capturing", return_value=True),
+        table_unchanged(criterion),
+        pytest.raises(RuntimeError, match="no CUDA graph can hold it"),
+    ):
+        criterion(*random_rows([4]))
 
 
 def test_it_touches_no_state_and_no_generator(monkeypatch, checks):
@@ -214,7 +242,7 @@ def test_neither_bad_operands_nor_a_full_device_count_against_it(monkeypatch):
 def test_the_emulated_cuda_kernels_pass(monkeypatch, checks, draws):
     monkeypatch.setitem(BACKENDS, "cuda", emulated_backend("shuffled"))
     filled_criterion(draws=draws)(*random_rows([4], dtype=torch.bfloat16))
-    assert [case.classes for case in checks] == [*CLASS_COUNTS]
+    assert [(case.classes, case.copies) for case in checks] == [*SIZES]
 
 
 @pytest.mark.parametrize(("classes", "dtype"), list(zip([1, 2, 37], FLOAT_TYPES, strict=True)))

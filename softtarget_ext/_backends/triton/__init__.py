@@ -34,7 +34,9 @@ class TritonBackend:
     """
 
     device_type: str | None = "cuda"
-    self_check_classes: tuple[int, ...] | None = ()  # any other would be compiled just for that
+    self_check_sizes: (
+        tuple[tuple[int, int], ...] | None
+    ) = ()  # any other would be compiled just for that
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
