@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _compat
-from .._checks import check_old_rows
+from .._checks import check_old_rows, is_capturing
 from .._operands import NO_LABEL, Rule, TableRows
 from .._ops.inputs import Index, to_int64
 from .._ops.loss import LocalTable
@@ -22,7 +22,7 @@ REINDEX_CHUNK_ROWS = 2**16
 _HAS_DISTRIBUTED = dist.is_available()
 _NOT_ONE_GRAPH = (
     "SoftTargetLoss exchanges batches of any size between ranks, which no graph can hold: "
-    "call it outside the region compiled with fullgraph=True."
+    "call it outside a CUDA graph, and outside the region compiled with fullgraph=True."
 )
 
 
@@ -89,6 +89,13 @@ class Peers:
 
     def exchange(self, table: Table, device: torch.device) -> Any:
         """The ``Exchange`` of one collective call."""
+        if is_capturing(device):
+            raise RuntimeError(_NOT_ONE_GRAPH)
+        if device.type == "cpu" and "cpu" not in dist.get_backend_config(self._group):
+            raise RuntimeError(
+                "this call would send CPU tensors to the other ranks, which the process group "
+                "cannot do: give the criterion a device, and pass it logits on that device"
+            )
         if _compat.may_ranks_leave_early():
             raise RuntimeError(
                 "ranks that share a SoftTarget table must all make every call, but under "

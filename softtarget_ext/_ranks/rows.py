@@ -190,7 +190,9 @@ class ReplicatedExchange(_SampledExchange):
         return copy_rows(self.local.tensors, samples.where(check.is_used, 0)), check.safe_target
 
     def commit(self, samples: Tensor, updates: Updates, options: Options) -> None:
-        own = torch.cat([samples.view(torch.int32).view(-1, 2), _pack(*updates)], 1)
+        # One number or none counts as contiguous whatever its stride, and then has no such view.
+        halves = samples.clone(memory_format=torch.contiguous_format).view(torch.int32)
+        own = torch.cat([halves.view(-1, 2), _pack(*updates)], 1)
         headers = self.agree(Header(rows=len(own), has_batch=self._has_batch))
         most, width = max(header.rows for header in headers), own.shape[1]
         if len(own) < most:  # padding has visits of 0, which a commit skips

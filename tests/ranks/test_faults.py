@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from softtarget_ext._backends.native import CpuBackend
-from softtarget_ext._ranks import exchange
+from softtarget_ext._ranks import exchange, peers
 from softtarget_ext._ranks.exchange import Collectives
 from tests.ranks.steps import (
     KINDS,
@@ -290,3 +290,28 @@ def test_a_relabelled_sample_starts_anew_on_every_rank(rank, size, kind):
     shared(logits, labels, index)
     with refused(shared, RuntimeError, "had label .*online=False"):
         shared(logits, (labels + 1) % CLASSES, index)
+
+
+@each_kind
+@on_every_rank
+def test_an_index_of_one_row_or_none_may_have_any_stride(rank, size, kind):
+    shared, alone = trained_pair(rank, size, **kind)
+    logits, labels, index = draw(1, 0)
+    column = index.repeat(1, 3)[:, 1]
+    batch = (logits, labels, column) if rank == 0 else (logits[:0], labels[:0], column[:0])
+    shared(*batch)
+    alone(logits, labels, index)
+    assert_same_bits(shared, alone)
+
+
+@each_kind
+@on_every_rank
+def test_a_call_that_cannot_be_sent_is_refused_and_leaves_the_group_usable(rank, size, kind):
+    shared, alone = trained_pair(rank, size, **kind)
+    for patch, message in [
+        (mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"), "CPU tensors"),
+        (mock.patch.object(peers, "is_capturing", return_value=True), "outside a CUDA graph"),
+    ]:
+        with refused(shared, RuntimeError, message), patch:
+            shared(*draw(4, rank))
+    train(shared, alone, rank, size)
