@@ -80,7 +80,7 @@ class Outputs(NamedTuple):
 
     loss: Tensor  # [rows] or a scalar
     gradient: Tensor  # [rows, classes]: mass * softmax(logits) - a constant
-    factors: Tensor  # [2, rows]: scale, and the mass that second derivatives need
+    factors: Tensor  # [2, rows]: scale, and mass. An ignored row has neither.
 
 
 def arithmetic_dtype(logits: Tensor) -> torch.dtype:

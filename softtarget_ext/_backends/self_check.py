@@ -1,7 +1,7 @@
 """Runs a small fixed problem through a back end, and compares it with the reference in float64.
 
-The problem is made on the CPU from a generator of its own, so the check touches none of the caller's
-state. The reference runs there too, since a GPU would first have to load each of torch's kernels.
+The problem is made on the CPU from a generator of its own, so the check touches none of the
+caller's state. The reference runs there too, since a GPU would first have to load torch's kernels.
 """
 
 import contextlib
@@ -30,8 +30,8 @@ from .reference import ReferenceBackend, average_of_draws
 # As a share of the largest value, or of 0.1. The table is float32 whatever the logits' type.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-# Classes, and copies of the problem. Kernels take other paths for a short row, an odd one and one too
-# long for shared memory, and for a batch of more than 256 rows and of more than 8,192.
+# Classes, and copies of the problem. Kernels take other paths for a short row, an odd one and one
+# too long for shared memory, and for a batch of more than 256 rows and of more than 8,192.
 SIZES = ((10, 1), (1003, 1), (60_000, 1), (4, 64), (4, 2048))
 
 _OPTIONS = Options(burn_in=1, update_every=2, label_smoothing=0.1)

@@ -282,14 +282,14 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             check_is_tensor("target", target)
             loss = plain_cross_entropy(input, target, self.weight, self._options)
             return self._after_evaluation(loss, target, index, tracked_batch)
-        call = LOSS if record and self._options.online else READ
-        loss = self._with_table(call, input, self._loss, input, target, index, call is LOSS)
-        self._after_training(call, target, index, tracked_batch)
+        records = bool(record) and self._options.online
+        loss = self._with_table(self._loss, input, records, input, target, index, records)
+        self._after_training(records, target, index, tracked_batch)
         return shaped_as_rows(loss, input)
 
     def _loss(
         self,
-        table: TableAccess,
+        access: TableAccess,
         rule: Rule,
         input: Tensor,
         target: Tensor,
@@ -301,9 +301,9 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             index = self._tracker.index_for(row_shape(input), records)
         batch = to_batch(input, target, index)
         check_class_count(batch.logits.shape[1], self._table.num_classes)
-        loss = soft_target_loss(batch, table, rule, records, result_dtype(input, target))
+        loss = soft_target_loss(batch, access, rule, records, result_dtype(input, target))
         if not rule.options.online:
-            self._compare_labels(table, batch.samples, batch.target)
+            self._compare_labels(access, batch.samples, batch.target)
         return loss
 
     def linear(
@@ -338,16 +338,16 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             loss = plain_linear_loss(head, to_labels(target, input), self.weight, options)
             loss = self._after_evaluation(loss, target, index, tracked_batch)
         else:
-            call = LOSS if record and options.online else READ
+            records = bool(record) and options.online
             loss = self._with_table(
-                call, input, self._linear_loss, operands, target, index, call is LOSS
+                self._linear_loss, input, records, operands, target, index, records
             )
-            self._after_training(call, target, index, tracked_batch)
+            self._after_training(records, target, index, tracked_batch)
         return loss.view(shape) if options.reduction == "none" else loss
 
     def _linear_loss(
         self,
-        table: TableAccess,
+        access: TableAccess,
         rule: Rule,
         operands: tuple[Tensor, Tensor, Tensor | None, float, float | None],
         target: Tensor,
@@ -361,11 +361,11 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         samples = to_rows("index", index, "input", input, shape)
         if self.draws is None:
             logits = whole_logits(head, labels, rule.options.ignore_index)
-            return self._loss(table, rule, logits, labels, samples, records)
+            return self._loss(access, rule, logits, labels, samples, records)
         with holding(self._table.tensors):
-            loss = linear_loss(head, labels, samples, table, rule, records)
+            loss = linear_loss(head, labels, samples, access, rule, records)
         if not rule.options.online:
-            self._compare_labels(table, samples, labels)
+            self._compare_labels(access, samples, labels)
         return loss
 
     def observe(self, input: Tensor, index: Index, target: Tensor | None = None) -> None:
@@ -383,12 +383,12 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         if input.is_meta:
             to_batch(input, None, index)
             return
-        self._with_table(OBSERVE, input, self._observe, input, index, target)
+        self._with_table(self._observe, input, True, input, index, target)
         if target is not None:
             self._report_label_changes()
 
     def _observe(
-        self, table: TableAccess, rule: Rule, input: Tensor, index: Index, target: Tensor | None
+        self, access: TableAccess, rule: Rule, input: Tensor, index: Index, target: Tensor | None
     ) -> None:
         if target is not None:
             check_is_tensor("target", target)
@@ -396,7 +396,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
                 raise TypeError(f"observe() takes integer labels, got a {target.dtype} target")
         batch = to_batch(input, target, index)
         check_class_count(batch.logits.shape[1], self.num_classes)
-        table.observe(batch, rule)
+        access.observe(batch, rule)
 
     def refresh(
         self,
@@ -417,7 +417,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         def observe_all() -> None:
             observe_loader(self.observe, model, loader, forward)
 
-        if not self._peers.share(self._table, self._options, records=True):
+        if not self._peers.is_collective(self._table, self._options, records=True):
             observe_all()
             return
         # A rank with no batch has no logits for its table to follow.
@@ -449,12 +449,12 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             A new float32 ``[*index.shape, num_classes]`` on the table's device, with zeros for a
             sample that has no average.
         """
-        return self._with_table(READ, self._where_to_read(index), self._averages, index)
+        return self._with_table(self._averages, self._where_to_read(index), False, index)
 
-    def _averages(self, table: TableAccess, rule: Rule, index: Index) -> Tensor:
+    def _averages(self, access: TableAccess, rule: Rule, index: Index) -> Tensor:
         samples = to_int64("index", index, rule.rates.device)
         flat = to_rows("index", samples, "index", samples, samples.shape)
-        averages, _ = read_averages(table, flat, None, self.num_classes, rule.options)
+        averages, _ = read_averages(access, flat, None, self.num_classes, rule.options)
         return averages.view(*samples.shape, self.num_classes)
 
     def targets(self, target: Tensor, index: Index | None = None) -> Tensor:
@@ -472,21 +472,21 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         tracked_batch = self._tracker.note_call()
         if self._table.device.type == "meta" and isinstance(target, Tensor):
             self._move_to(target.device)
-        blended = self._with_table(READ, self._where_to_read(target), self._targets, target, index)
+        blended = self._with_table(self._targets, self._where_to_read(target), False, target, index)
         if not _compat.is_intercepted():
             self._note_offline(target, tracked_batch if index is None else index)
         return blended
 
     def _targets(
-        self, table: TableAccess, rule: Rule, target: Tensor, index: Index | None
+        self, access: TableAccess, rule: Rule, target: Tensor, index: Index | None
     ) -> Tensor:
         check_is_tensor("target", target)
-        rows, shape = target_rows(target, self.num_classes)
-        rows = rows.to(rule.rates.device)
+        flat, shape = target_rows(target, self.num_classes)
+        flat = flat.to(rule.rates.device)
         if index is None:
             index = self._tracker.index_for(shape, False)
-        samples = to_rows("index", index, "target", rows, shape)
-        blended = blended_targets(table, samples, rows, self.num_classes, rule)
+        samples = to_rows("index", index, "target", flat, shape)
+        blended = blended_targets(access, samples, flat, self.num_classes, rule)
         return blended.view(*shape, self.num_classes).to(target.device)
 
     def reindex(self, rows: Index) -> None:
@@ -497,7 +497,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         """
         table = self._table
         self._report_label_changes()
-        if self._peers.share(table, self._options, records=False):
+        if self._peers.is_collective(table, self._options, records=False):
             assert isinstance(table, ShardedTable)
             self._peers.reindex(table, rows)
         else:
@@ -518,22 +518,23 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
     # What the calls above share.
 
     def _with_table(
-        self, call: str, like: Tensor, method: Callable[..., _Result], *arguments: Any
+        self, method: Callable[..., _Result], like: Tensor, records: bool, *arguments: Any
     ) -> _Result:
-        """``method(table, rule, *arguments)``, with the table on the device of ``like``."""
-        if self._peers.share(self._table, self._options, call is not READ):
-            return self._with_other_ranks(call, like, method, *arguments)
-        return method(*self._table_and_rule(like, call is not READ), *arguments)
+        """``method(access, rule, *arguments)``, with the table on the device of ``like``."""
+        if self._peers.is_collective(self._table, self._options, records):
+            return self._with_other_ranks(method, like, records, *arguments)
+        return method(*self._table_and_rule(like, records), *arguments)
 
     @_compat.never_compiled
     def _with_other_ranks(
-        self, call: str, like: Tensor, method: Callable[..., _Result], *arguments: Any
+        self, method: Callable[..., _Result], like: Tensor, records: bool, *arguments: Any
     ) -> _Result:
-        """The same with an exchange for a table. Whatever raises in here raises on every rank."""
+        """The same through an exchange, which raises an error of bad input on every rank."""
+        call = OBSERVE if method == self._observe else LOSS if records else READ
         with self._peers.exchange(self._table, like.device) as exchange:
             exchange.prepare_table()
-            table, rule = self._table_and_rule(like, call is not READ)
-            exchange.start(table, rule, self._rates.values, call)
+            local, rule = self._table_and_rule(like, records)
+            exchange.start(local, rule, self._rates.values, call)
             result = method(exchange, rule, *arguments)
         return result
 
@@ -571,9 +572,9 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         self._rates.move_to(self._table.device)
 
     def _after_training(
-        self, call: str, target: Tensor, index: Index | None, tracked_batch: object
+        self, records: bool, target: Tensor, index: Index | None, tracked_batch: object
     ) -> None:
-        table, options, records = self._table, self._options, call is LOSS
+        table, options = self._table, self._options
         if records and index is None:
             self._tracker.note_recorded()
         if _compat.is_intercepted():
@@ -603,11 +604,11 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             ranks = self._peers.count(self._options)
             self._idle.note_offline(target, batch, self._table, self._options, ranks)
 
-    def _compare_labels(self, table: TableAccess, samples: Tensor, target: Tensor | None) -> None:
+    def _compare_labels(self, access: TableAccess, samples: Tensor, target: Tensor | None) -> None:
         """Kernels count changed labels only as they record, which with online=False is never."""
         options = self._options
         if options.check_labels and target is not None and not _compat.is_traced_without_guards():
-            before, now = table.last_labels(samples, target, options), labels_of(target, options)
+            before, now = access.last_labels(samples, target, options), labels_of(target, options)
             count_label_changes(self._label_changes, samples, before, now)
 
     def _report_label_changes(self) -> None:

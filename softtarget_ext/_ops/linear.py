@@ -6,6 +6,9 @@ matrix products take that gradient to the input and the weight.
 Under ``mean`` and ``sum`` the forward pass makes every gradient, and backward multiplies each by
 one number. That cannot serve ``reduction="none"``, whose rows have factors of their own, or
 float16, whose gradient must be scaled before it is rounded. There backward runs the chunks again.
+
+``_head_pass`` calls the operator, whose autograd kernel is ``_HeadFunction``. That sees which
+operands need a gradient, and calls the operator again below autograd, where ``_run_chunks`` runs.
 """
 
 import contextlib
@@ -66,7 +69,7 @@ class HeadOutputs(NamedTuple):
     """A gradient that was not asked for is empty. The others are in the type of the arithmetic."""
 
     loss: Tensor  # [rows] or a scalar
-    scale: Tensor  # a scalar: the loss's derivative by a row's loss, which the gradients leave out
+    row_share: Tensor  # a scalar: the loss's derivative by a row's, which the gradients leave out
     drawn: Tensor  # as in Updates
     visits: Tensor
     input_gradient: Tensor
@@ -75,6 +78,15 @@ class HeadOutputs(NamedTuple):
     weight_gradient: Tensor
     weight_gradient_rest: Tensor
     bias_gradient: Tensor
+
+    @property
+    def gradients(self) -> tuple[Tensor, ...]:
+        return (
+            self.input_gradient,
+            self.weight_gradient,
+            self.weight_gradient_rest,
+            self.bias_gradient,
+        )
 
 
 def linear_loss(
@@ -105,9 +117,10 @@ def plain_linear_loss(
     """Plain cross-entropy, as the loss of samples that have never been visited."""
     visits = torch.zeros_like(labels, dtype=torch.int32)
     rates = visits.new_zeros(2, dtype=torch.float32)
+    # Evaluation takes any device and type, which a named back end may not.
     rule = Rule(rates, to_weight(weight, head.input), options._replace(backend="auto"))
     rows = TableRows(visits[:, None], visits, None, torch.arange(len(labels), device=labels.device))
-    return _head_pass(head, labels, labels, rows, rule, record=False).loss
+    return _head_pass(head, labels, rows.positions, rows, rule, record=False).loss
 
 
 def whole_logits(head: Head, labels: Tensor, ignore_index: int) -> Tensor:
@@ -201,7 +214,7 @@ def _head_pass(
             softcap=head.softcap,
             dtype=head.dtype,
             record=record,
-            needs=[False, False, False],  # autograd asks for what it needs
+            needs=[False, False, False],  # _HeadFunction adds what autograd needs
             **by_name(rule.options),
         )
     )
@@ -218,7 +231,7 @@ def _allocate(head: Head, draws: int, reduction: str, needs: Sequence[bool]) -> 
     input = head.input.new_zeros((rows if needs_input else 0, hidden), dtype=dtype)
     return HeadOutputs(
         loss=input.new_empty((rows,) if reduction == "none" else ()),
-        scale=input.new_empty(()),
+        row_share=input.new_empty(()),
         drawn=input.new_zeros((rows, draws), dtype=torch.int32),
         visits=input.new_zeros(rows, dtype=torch.int32),
         input_gradient=input,
@@ -259,7 +272,7 @@ def _run_chunks(
     bias = None if head.bias is None else head.bias.to(head.dtype)
     buffer = weight.new_empty(len(chunks[0]) if chunks else 0, _aligned(classes))
     buffer[:, classes:] = 0
-    losses, confidences = outputs.scale.new_zeros(2, len(labels))
+    losses, confidences = outputs.row_share.new_zeros(2, len(labels))
     row_rule = rule._replace(options=options._replace(reduction="none"))
     blocks = outputs.weight_gradient, outputs.weight_gradient_rest
     for number, chunk in enumerate(chunks):
@@ -274,12 +287,14 @@ def _run_chunks(
         results = _outputs_over(padded, classes, losses)
         backend = backend_for_pass(batch, chunk_rows, row_rule, results)
         backend.sampled_pass(batch, chunk_rows, row_rule, updates, results)
+        # With no reduction, a row's scale is its confidence alone.
         losses[chunk], confidences[chunk] = results.loss, results.factors[0]
         if updates is not None:
             outputs.drawn[chunk], outputs.visits[chunk] = updates.drawn, updates.visits
         if not any(needs):
             continue
 
+        # Finish the logits' gradient, over the logits.
         scales = torch.ones_like(results.loss) if upstream is None else upstream[chunk].to(losses)
         gradient = batch.logits
         is_scaled = backend.backward(results.gradient, results.factors, scales, gradient)
@@ -352,11 +367,11 @@ def _reduce(
 ) -> None:
     reduction = rule.options.reduction
     outputs.loss.copy_(losses if reduction == "none" else losses.sum())
-    outputs.scale.copy_(counted.any())
+    outputs.row_share.copy_(counted.any())
     if reduction == "mean":
         divisor = (confidences if rule.weight is None else confidences * rule.weight[labels]).sum()
         outputs.loss.div_(divisor)
-        outputs.scale.copy_(divisor.reciprocal().where(counted.any(), 0))
+        outputs.row_share.copy_(divisor.reciprocal().where(counted.any(), 0))
 
 
 class _HeadFunction(torch.autograd.Function):
@@ -373,15 +388,15 @@ class _HeadFunction(torch.autograd.Function):
         outputs = _below_autograd(*tensors, **keywords)
         ctx.mark_non_differentiable(*outputs[1:])
         ctx.set_materialize_grads(False)  # or backward would be handed a weight's worth of zeros
-        saved = tensors if ctx.recomputes else outputs[-4:]
-        ctx.save_for_backward(outputs.scale, labels == keywords["ignore_index"], *saved)
+        saved = tensors if ctx.recomputes else outputs.gradients
+        ctx.save_for_backward(outputs.row_share, labels == keywords["ignore_index"], *saved)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         if ctx.is_overwritten:
             raise second_backward_error()
-        scale, is_ignored, *saved = ctx.saved_tensors
+        row_share, is_ignored, *saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "linear() does not support double backward (create_graph=True): compute the "
@@ -391,13 +406,14 @@ class _HeadFunction(torch.autograd.Function):
         if upstream is None:
             return tuple(results)
         # Upstream is infinite where the loss was divided by its count of 0 labels.
-        factor = (upstream * scale).where(scale != 0, 0)
+        factor = (upstream * row_share).where(row_share != 0, 0)
         in_place = not _compat.is_intercepted()
         if ctx.recomputes:
             *operands, _no_upstream = saved
             keywords = ctx.keywords | {"needs": ctx.needs}
-            saved = _linear_pass(*operands, factor.expand(is_ignored.shape), **keywords)[-4:]
-            factor = torch.ones_like(scale)
+            outputs = _linear_pass(*operands, factor.expand(is_ignored.shape), **keywords)
+            saved = [*HeadOutputs(*outputs).gradients]
+            factor = torch.ones_like(row_share)
         else:
             ctx.is_overwritten = in_place = in_place and not _compat.is_graph_retained()
         input, weight, weight_rest, bias = saved

@@ -6,7 +6,9 @@ A sampled call has three steps, and only the first and the last know where the r
     outputs, updates = sampled_pass(batch, rows, ...)
     table.commit(samples, updates, ...)
 
-:class:`LocalTable` has them in this process, and the exchanges of ``_ranks`` on other ranks too.
+The exchanges of ``_ranks`` and the fused head gather copies. A call on logits with a
+:class:`LocalTable` needs none: its rows are the table's own tensors, read in place.
+
 Eager code calls the back end directly. Compilers, tracers and tensor subclasses reach the same
 functions through the operators at the end of this file.
 """
@@ -110,7 +112,10 @@ def soft_target_loss(
 
 
 class LocalTable:
-    """A :class:`TableAccess` for tensors in this process."""
+    """A :class:`TableAccess` for tensors in this process.
+
+    ``gather`` and ``commit`` always take their operators, whose cost a fused head does not notice.
+    """
 
     def __init__(self, tensors: TableTensors) -> None:
         self.tensors = tensors
@@ -132,7 +137,7 @@ class LocalTable:
 
     def observe(self, batch: Batch, rule: Rule) -> None:
         if batch.target is None:
-            self.visit(batch, rule, True, None)
+            self.visit(batch, rule, record=True, loss_dtype=None)
             return
         table, options = self.tensors, rule.options
         check_operands(batch, table, rule)
@@ -143,7 +148,7 @@ class LocalTable:
             batch = Batch(batch.logits[counted], batch.target[counted], batch.samples[counted])
         with lock_of(table):
             self._remember_labels(batch, options)
-            self.visit(batch._replace(target=None), rule, True, None)
+            self.visit(batch._replace(target=None), rule, record=True, loss_dtype=None)
 
     def _remember_labels(self, batch: Batch, options: Options) -> None:
         stored, visits, last_labels, changes = self.tensors
@@ -234,8 +239,8 @@ def sampled_pass(
     results = _sampled_pass_operator(
         *tensors, record=record, loss_dtype=loss_dtype, **by_name(rule.options)
     )
-    outputs = None if loss_dtype is None else Outputs(*results[:3])
-    return outputs, Updates(*results[0 if outputs is None else 3 :]) if record else None
+    outputs, updates = Outputs(*results[:3]), Updates(*results[3:])
+    return None if loss_dtype is None else outputs, updates if record else None
 
 
 def _sampled_pass(
@@ -299,6 +304,7 @@ class _AttachGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, outputs: tuple[Tensor, ...], backend: str) -> Tensor:
         loss, gradient, factors = outputs
+        # Only a second derivative reads the logits, but forward cannot know if one will be taken.
         ctx.save_for_backward(logits, gradient, factors)
         ctx.backend = backend
         ctx.is_overwritten = False
@@ -388,43 +394,42 @@ def shaped_as_rows(loss: Tensor, input: Tensor) -> Tensor:
 
 
 def _define_pass(
-    name: str, kind: Any, is_written: bool, schema: str, run: Callable[..., Any], **fixed: Any
+    name: str,
+    kind: Any,
+    is_written: bool,
+    ending: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
 ) -> Any:
-    """An operator for ``run(batch, kind(...), rule, record, loss_dtype)``.
+    """An operator for functions of ``(batch, kind(...), rule, **keywords)``.
 
-    ``schema`` ends its signature with those of the last two that are not ``fixed``.
+    ``ending`` closes its schema, with those keywords and the result.
     """
 
-    def kernel(
-        is_fake: bool,
+    def from_flat(
+        function: Callable[..., Any],
+        make_options: Callable[..., Options],
         logits: Tensor,
         target: Tensor | None,
         index: Tensor,
         rates: Tensor,
         weight: Tensor | None,
-        *tensors: Tensor,
+        *table: Tensor,
         **keywords: Any,
     ) -> Any:
-        options = {name: keywords.pop(name) for name in Options._fields}
-        batch, table, keywords = Batch(logits, target, index), kind(*tensors), keywords | fixed
-        if is_fake:  # a compiler may have made the options symbolic, so they cannot be checked
-            rule = Rule(rates, weight, Options(**options))
-            check_operands(batch, table, rule)
-            results: Any = _allocate_outputs(batch, rule, keywords["loss_dtype"])
-            if kind is TableRows:
-                results = results, allocate_updates(table) if keywords["record"] else None
-        else:
-            if keywords["loss_dtype"] is not None:  # a captured graph skips the earlier test
-                refuse_other_differentiation(logits)
-            results = run(batch, table, Rule(rates, weight, checked_options(**options)), **keywords)
-        if kind is TableRows:
-            return [tensor for part in results for tensor in part or ()]
-        return results and tuple(results)
+        options = make_options(**{name: keywords.pop(name) for name in Options._fields})
+        if keywords.get("loss_dtype"):  # a captured graph has skipped the module's test
+            refuse_other_differentiation(logits)
+        batch, rule = Batch(logits, target, index), Rule(rates, weight, options)
+        return function(batch, kind(*table), rule, **keywords)
 
     tensors = "Tensor logits, Tensor? target, Tensor index, Tensor rates, Tensor? weight"
-    signature = f"({tensors}, {tensors_schema(kind, is_written)}, *, {OPTIONS_SCHEMA}{schema}"
     return define(
-        name, signature, functools.partial(kernel, False), functools.partial(kernel, True)
+        name,
+        f"({tensors}, {tensors_schema(kind, is_written)}, *, {OPTIONS_SCHEMA}{ending}",
+        functools.partial(from_flat, kernel, checked_options),
+        # A compiler may have made the options symbolic, so they cannot be checked.
+        functools.partial(from_flat, fake, Options),
     )
 
 
@@ -435,14 +440,37 @@ class _Operators(NamedTuple):
 
 
 def _define_visits(prefix: str, kind: type[TableTensors]) -> _Operators:
-    with_loss = ", ScalarType loss_dtype) -> (Tensor, Tensor, Tensor)"
+    def loss(*operands: Any, **keywords: Any) -> tuple[Tensor, ...]:
+        return tuple(_visit(*operands, **keywords) or ())
+
+    def fake_loss(batch: Batch, table: TableTensors, rule: Rule, loss_dtype: torch.dtype) -> Any:
+        check_operands(batch, table, rule)
+        return tuple(_allocate_outputs(batch, rule, loss_dtype) or ())
+
+    ending = ", ScalarType loss_dtype) -> (Tensor, Tensor, Tensor)"
+    records, reads = functools.partial(loss, record=True), functools.partial(loss, record=False)
+    updates = functools.partial(_visit, record=True, loss_dtype=None)
     return _Operators(
-        _define_pass(f"{prefix}_loss", kind, True, with_loss, _visit, record=True),
-        _define_pass(f"{prefix}_read", kind, False, with_loss, _visit, record=False),
-        _define_pass(
-            f"{prefix}_update", kind, True, ") -> ()", _visit, record=True, loss_dtype=None
-        ),
+        _define_pass(f"{prefix}_loss", kind, True, ending, records, fake_loss),
+        _define_pass(f"{prefix}_read", kind, False, ending, reads, fake_loss),
+        _define_pass(f"{prefix}_update", kind, True, ") -> ()", updates, check_operands),
     )
+
+
+def _sampled_pass_kernel(*operands: Any, **keywords: Any) -> list[Tensor | None]:
+    return _joined(*_sampled_pass(*operands, **keywords))
+
+
+def _fake_sampled_pass(
+    batch: Batch, rows: TableRows, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+) -> list[Tensor | None]:
+    check_operands(batch, rows, rule)
+    updates = allocate_updates(rows) if record else None
+    return _joined(_allocate_outputs(batch, rule, loss_dtype), updates)
+
+
+def _joined(outputs: Outputs | None, updates: Updates | None) -> list[Tensor | None]:
+    return [*(outputs or [None] * 3), *(updates or [None] * 3)]
 
 
 def _gather_kernel(
@@ -458,6 +486,7 @@ def _gather_kernel(
 
 def _commit_kernel(samples: Tensor, *tensors: Any, backend: str) -> None:
     (drawn, visits, labels), table = tensors[:3], SampledTensors(*tensors[3:])
+    # Anyone can call an operator, and a back end's commit trusts its samples.
     is_in_table = (samples >= 0) & (samples < len(table.visits))
     _commit(samples, Updates(drawn, visits.where(is_in_table, 0), labels), table, backend)
 
@@ -476,7 +505,8 @@ _sampled_pass_operator = _define_pass(
     TableRows,
     False,
     ", bool record, ScalarType? loss_dtype) -> Tensor?[]",
-    _sampled_pass,
+    _sampled_pass_kernel,
+    _fake_sampled_pass,
 )
 _gather_rows = define(
     "gather_rows",

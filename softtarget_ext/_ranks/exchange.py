@@ -56,7 +56,7 @@ class Header(NamedTuple):
     """Fixed in size, so that ranks can read each other's whatever they disagree on."""
 
     has_failed: int = False
-    rows: int = 0
+    rows: int = 0  # in the sender's batch; of a sharded table, those that it asks this rank for
     settings_hash: int = 0
     last_call: int = 0  # tells criteria of one shape apart; 0 if the table has changed since
     has_batch: int = False
@@ -127,7 +127,7 @@ class Exchange:
     def agree(self, own: Header) -> list[Header]:
         """Every rank's header, once it is known that all ranks can go ahead.
 
-        This is the call's one wait for the device. The table then counts as changed until
+        This is the exchange's one wait for the device. The table then counts as changed until
         :meth:`note_finished`, so that the next call finds a write that was cut short.
         """
         own = own._replace(

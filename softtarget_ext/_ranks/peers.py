@@ -68,8 +68,11 @@ class Peers:
             )
         return dist.get_world_size(self._group) > 1
 
-    def share(self, table: Table, options: Options, records: bool) -> bool:
-        """Whether a call that uses the table is a collective. If so, a compiled graph breaks."""
+    def is_collective(self, table: Table, options: Options, records: bool) -> bool:
+        """Whether a call that uses the table involves other ranks.
+
+        If so, a compiled graph breaks here. If not, a sharded table is placed whole on this rank.
+        """
         if type(table) is ShardedTable:  # isinstance is slow for an abstract class's subclass
             if not options.sync:
                 raise ValueError(SHARD_NEEDS_SYNC)

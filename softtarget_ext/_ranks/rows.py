@@ -215,12 +215,13 @@ class ShardedExchange(_SampledExchange):
     _order: Tensor  # the batch's rows that are sent, grouped by owner
     _asked: Tensor  # the rows of this rank's block that were asked for, in rank order
     _labels: Tensor  # of the batch's samples
-    _options_of_commit: Options | None = None  # while the owners wait for this rank's updates
+    _options: Options
+    _owes_updates = False  # the owners wait for this rank's
 
     def __exit__(self, error_type: Any, error: BaseException | None, traceback: Any) -> None:
-        if self._options_of_commit:  # the pass has failed here, but the other ranks' rows count
+        if self._owes_updates:  # the pass has failed here, but the other ranks' rows count
             nothing = self.local.tensors.visits.new_zeros(len(self._order), self.table.width + 2)
-            self._send_updates(nothing, self._options_of_commit)
+            self._send_updates(nothing, self._options)
         super().__exit__(error_type, error, traceback)
 
     def prepare_table(self) -> None:
@@ -241,6 +242,7 @@ class ShardedExchange(_SampledExchange):
         owners, order = owners.sort(stable=True)
         ranks = torch.arange(collectives.size + 1, device=owners.device)
         self._counts = torch.searchsorted(owners, ranks).diff()
+        # The headers carry the counts, and so bring both `_incoming` and `_outgoing` to the host.
         self._incoming = [header.rows for header in self.agree(Header(has_batch=self._has_batch))]
 
         self._order = order[: sum(self._outgoing)]
@@ -254,7 +256,7 @@ class ShardedExchange(_SampledExchange):
             collectives.finish()
             self.note_finished()
         else:
-            self._options_of_commit = options
+            self._options, self._owes_updates = options, True
         positions = torch.arange(len(order), device=order.device)
         has_labels = self.local.tensors.labels is not None
         return TableRows(drawn, visits, self._labels if has_labels else None, positions), target
@@ -272,7 +274,7 @@ class ShardedExchange(_SampledExchange):
         return self._labels
 
     def _send_updates(self, packed: Tensor, options: Options) -> None:
-        self._options_of_commit = None
+        self._owes_updates = False
         arrived = self.collectives.all_to_all(packed, self._outgoing, self._incoming)
         self.table.last_change = "visited"
         changes = self.local.tensors.label_changes
