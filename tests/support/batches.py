@@ -22,12 +22,14 @@ class Inputs(NamedTuple):
 
 
 def random_rows(index, classes=CLASSES, *, dtype=torch.float32, probabilities=False):
-    """A row for each sample in ``index``."""
+    """A row for each sample in ``index``. A sample's label is the same at every call."""
     index = torch.as_tensor(index, dtype=torch.int64)
     rows = len(index)
-    target = (
-        random_probabilities(rows, classes) if probabilities else torch.randint(classes, (rows,))
-    )
+    target = labels = (40_507 * index + 3) % classes
+    if probabilities:  # rotated, so that the largest is at the label
+        target = random_probabilities(rows, classes)
+        shifts = target.argmax(1) - labels
+        target = target.gather(1, (torch.arange(classes) + shifts[:, None]) % classes)
     return Inputs((3 * torch.randn(rows, classes)).to(dtype), target, index)
 
 

@@ -34,9 +34,9 @@ def test_one_sample_goes_through_the_whole_schedule_in_one_batch(backend):
 def padded_rows_across_tiles():
     """Three link tiles of 256 rows, with repeats inside tiles, across their edges and over one."""
     samples = {0: 4, 255: 4, 256: 4, 511: 4, 512: 4, 7: 2, 519: 2, 300: 5, 301: 5, 40: 5, 100: 0}
-    rows = random_rows(torch.randint(6, (520,)))
-    kept = list(samples)
-    rows.index[kept] = torch.tensor(list(samples.values()))
+    index, kept = torch.randint(6, (520,)), list(samples)
+    index[kept] = torch.tensor(list(samples.values()))
+    rows = random_rows(index)
     padding = torch.ones(520, dtype=torch.bool).index_fill(0, torch.tensor(kept), False)
     rows.target[padding] = -100
     return rows

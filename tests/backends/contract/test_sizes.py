@@ -42,7 +42,7 @@ def at_the_edges(rows):
     """Put labels and largest logits where a loop that stops short would miss them."""
     rows.logits[0, -1] = rows.logits[1, 0] = 15
     if not rows.target.is_floating_point():
-        rows.target[0], rows.target[1] = 0, rows.logits.shape[1] - 1
+        rows.target[rows.index == rows.index[0]], rows.target[1] = 0, rows.logits.shape[1] - 1
     return rows
 
 

@@ -35,8 +35,8 @@ CHUNK = dense_boundaries()[-1]
 def test_a_staged_row_has_the_same_bits_at_any_alignment(backend, classes, dtype):
     comparison = Comparison(backend, num_classes=classes, label_smoothing=0.1).filled()
     other = copy.deepcopy(comparison.criterion)
-    rows = random_rows([4, 2, 4, 0] if classes < CHUNK else [4, 4], classes, dtype=dtype)
-    rows.target[0], rows.target[1] = 0, classes - 1
+    rows = random_rows([4, 2, 4, 0] if classes < CHUNK else [4, 2, 4], classes, dtype=dtype)
+    rows.target[[0, 2]], rows.target[1] = 0, classes - 1
     rows.logits[0, -1] = rows.logits[1, 0] = 15
     expected = comparison.step(rows)
 
