@@ -29,7 +29,10 @@ class Rule(NamedTuple):
 
 
 class DenseTensors(NamedTuple):
-    """A dense table. With no ``labels`` none are checked; with no ``label_changes``, only read."""
+    """A dense table.
+
+    ``labels`` is None where labels are not checked. Without ``label_changes`` they are only read.
+    """
 
     ema: Tensor  # float32 [samples, classes]
     visits: Tensor  # int32 [samples]

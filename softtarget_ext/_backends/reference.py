@@ -135,7 +135,7 @@ class ReferenceBackend:
         t, confidence = torch.full_like(terms.p, torch.nan), terms.p.new_ones(len(labels))
         for rows in _rounds(_visited_rows(batch, terms, rule), batch.samples):
             samples = batch.samples[rows]
-            ema, visits = table.ema[samples], table.visits[samples]
+            ema, visits = _recall(table, samples, labels[rows])
             if batch.target is None:
                 visit = _observe(terms.take(rows), ema, visits, rule)
             else:
@@ -161,10 +161,9 @@ class ReferenceBackend:
         check_table_rows(batch, table_rows, options)
         terms, labels = _terms_of(batch, rule), _labels_of(batch)
         rows = _visited_rows(batch, terms, rule)
-        positions = table_rows.positions[rows]
-        drawn, visits = table_rows.drawn[positions], table_rows.visits[positions]
-        valid = drawn.where(visits[:, None] > options.burn_in, 0)
-        ema = average_of_draws(valid, classes, terms.p.dtype)
+        drawn, visits = _recall(table_rows, table_rows.positions[rows], labels[rows])
+        drawn = drawn.where(visits[:, None] > options.burn_in, 0)
+        ema = average_of_draws(drawn, classes, terms.p.dtype)
         if batch.target is None:
             visit = _observe(terms.take(rows), ema, visits, rule)
         else:
@@ -251,6 +250,22 @@ def _labels_of(batch: Batch) -> Tensor:
     return (batch.target.argmax(1) if batch.target.is_floating_point() else batch.target).int()
 
 
+def _recall(
+    table: DenseTensors | TableRows, positions: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    """These rows' averages, or draws, and visits. A sample that had another label is a new one."""
+    stored, visits = table[0][positions], table.visits[positions]
+    if table.labels is not None:
+        forgets = _is_changed(table.labels[positions], labels)
+        stored.masked_fill_(forgets[:, None], 0)
+        visits.masked_fill_(forgets, 0)
+    return stored, visits
+
+
+def _is_changed(before: Tensor, after: Tensor) -> Tensor:
+    return (before != after) & (before != NO_LABEL) & (after != NO_LABEL)
+
+
 def _remember_labels(table: DenseTensors | SampledTensors, samples: Tensor, labels: Tensor) -> None:
     """Check and store the labels of distinct samples."""
     if table.labels is not None and table.label_changes is not None:
@@ -261,8 +276,7 @@ def _remember_labels(table: DenseTensors | SampledTensors, samples: Tensor, labe
 
 def _report_changes(changes: Tensor, samples: Tensor, before: Tensor, after: Tensor) -> None:
     """Count the labels that differ from those before them, and keep the first of all."""
-    is_changed = (before != after) & (before != NO_LABEL) & (after != NO_LABEL)
-    found = torch.stack([samples, before, after], 1)[is_changed]
+    found = torch.stack([samples, before, after], 1)[_is_changed(before, after)]
     if len(found):
         changes[1:] = changes[1:].where(changes[0] > 0, found[0])
         changes[0] += len(found)

@@ -74,7 +74,8 @@ class Comparison:
         counts, new = self._counts(), self.rule.ema
         is_same = (new == self._old).all(1)
         assert (counts[is_same] == np.rint(self.rule.draws * new[is_same])).all()
-        counts, new = counts[~is_same], new[~is_same]
+        is_drawn = ~is_same & (self.rule.visits > self.rule.burn_in)
+        counts, new = counts[is_drawn], new[is_drawn]
         expected = self.rule.draws * new / new.sum(1, keepdims=True)
         assert (abs(counts - expected) < 2).all(), "the draws are uneven"
         assert not counts[new == 0].any(), "a class with no mass was drawn"

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 MOST_VISITS = 2**31 - 1
+NO_LABEL = -1
 
 
 class Expected(NamedTuple):
@@ -36,12 +37,14 @@ class Float64Rule:
     lagged: bool = False
     online: bool = True
     weighs_by_confidence: bool = False
+    check_labels: bool = True
     # With draws, `ema` is set from the draws before each call, and is the exact `new` after it.
     draws: int | None = None
 
     def __post_init__(self):
         self.ema = np.zeros((self.num_samples, self.num_classes))
         self.visits = np.zeros(self.num_samples, dtype=np.int64)
+        self.labels = np.full(self.num_samples, NO_LABEL)
 
     @np.errstate(all="ignore")
     def __call__(self, logits, target, index, *, record=True, upstream=1.0):
@@ -49,7 +52,7 @@ class Float64Rule:
         weight = np.ones(self.num_classes) if self.weight is None else _to_float64(self.weight)
         losses, shares, counted = np.zeros(len(logits)), np.zeros(len(logits)), []
         pushes, pulls, targets = np.zeros((3, *logits.shape))
-        visit = self._visitor()
+        visit, records = self._visitor(), record and self.online
         for row, (given, sample) in enumerate(zip(target.cpu(), index.tolist(), strict=True)):
             if not given.is_floating_point() and given == self.ignore_index:
                 continue
@@ -60,8 +63,9 @@ class Float64Rule:
                 losses[row] = pushes[row] = pulls[row] = np.nan
                 continue
             p = np.exp(log_p)
-            with visit(sample):
-                t = self._visit(sample, p, y) if record and self.online else self._read(sample, y)
+            with visit(sample, writes=records):
+                self._check_label(sample, given)
+                t = self._visit(sample, p, y) if records else self._read(sample, y)
                 is_weighted = self.weighs_by_confidence and self.visits[sample] > self.burn_in
                 confidence = self.ema[sample].max() if is_weighted else 1
             targets[row], pulls[row] = t, confidence * weight * t
@@ -93,17 +97,25 @@ class Float64Rule:
         before = {}
 
         @contextlib.contextmanager
-        def visit(i):
-            state = self.ema[i].copy(), self.visits[i]
+        def visit(i, writes=True):
+            state = self.ema[i].copy(), self.visits[i], self.labels[i]
             is_repeat = self.draws is not None and i in before
             if is_repeat:
-                self.ema[i], self.visits[i] = before[i]
+                self.ema[i], self.visits[i], self.labels[i] = before[i]
             before.setdefault(i, state)
             yield
-            if is_repeat:
-                self.ema[i], self.visits[i] = state
+            if is_repeat or not writes:
+                self.ema[i], self.visits[i], self.labels[i] = state
 
         return visit
+
+    def _check_label(self, i, given):
+        if not self.check_labels:
+            return
+        label = np.argmax(_to_float64(given)) if given.is_floating_point() else int(given)
+        if self.labels[i] not in (NO_LABEL, label):
+            self.ema[i], self.visits[i] = 0, 0
+        self.labels[i] = label
 
     def _visit(self, i, p, y):
         k = self.visits[i] - self.burn_in

@@ -1,5 +1,6 @@
-"""A sample that comes back with another label is reported once, and nothing else changes."""
+"""A sample that comes back with another label is reported once."""
 
+import contextlib
 import copy
 import math
 import re
@@ -81,14 +82,23 @@ def test_only_a_recorded_row_is_checked_or_remembered(compare):
         train(criterion, [4], [9])
 
 
-def test_the_check_changes_no_value_and_can_be_turned_off(backend, compare):
+def test_the_check_changes_no_value_while_labels_stay(backend, compare):
     checked = compare().filled().criterion
     unchecked = copy.deepcopy(checked)
     unchecked.check_labels = False
-    rows = random_rows([4, 2, 4])._replace(target=torch.tensor([0, 1, 2])).to(backend.device)
-    expected = loss_and_gradient(unchecked, *rows)
-    unchecked.eval()
-    with pytest.warns(SoftTargetWarning):
-        actual = (loss_and_gradient(checked, *rows), checked.eval())[0]
-    assert_identical(actual, expected)
+    for _ in range(2):
+        rows = random_rows([4, 2, 4]).to(backend.device)
+        assert_identical(loss_and_gradient(checked, *rows), loss_and_gradient(unchecked, *rows))
     assert_same_table(checked, unchecked)
+
+
+@pytest.mark.parametrize("check_labels", [True, False])
+def test_a_changed_label_starts_anew_unless_the_check_is_off(compare, check_labels):
+    comparison = compare(check_labels=check_labels).filled()
+    rows = random_rows([4, 5])
+    comparison.step(rows)
+    rows.target[0] += 1
+    with pytest.warns(SoftTargetWarning) if check_labels else contextlib.nullcontext():
+        comparison.step(rows)
+        comparison.criterion.eval()
+    assert comparison.criterion.visits[4:].tolist() == [1 if check_labels else 6, 7]
