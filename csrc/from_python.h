@@ -153,7 +153,7 @@ inline int32_t* labels(const Reader& read, py::handle from, int64_t count) {
 inline LabelCheck label_check(const Reader& read, py::handle table, int64_t samples) {
   LabelCheck to = {labels(read, table, samples), nullptr};
   const py::object changes = SOFTTARGET_FIELD(table, label_changes);
-  require(to.labels || changes.is_none());
+  require(changes.is_none() || to.labels);
   if (!changes.is_none()) to.changes = read.own<LabelChanges>(changes, kInt64, {4});
   return to;
 }

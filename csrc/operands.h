@@ -61,7 +61,7 @@ struct LabelChanges {
   int64_t count, sample, before, after;
 };
 
-// Both null if labels are not checked.
+// Both null if labels are not checked. Without `changes`, the labels are only read.
 struct LabelCheck {
   int32_t* labels;  // [samples]: each sample's last label, or kNoLabel
   LabelChanges* changes;

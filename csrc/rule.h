@@ -42,7 +42,9 @@ struct Visit {
   int32_t visits_after;
 };
 
-SOFTTARGET_INLINE Visit plan_visit(const Rule& rule, int32_t visits) {
+// A row that `forgets` visits a new sample, whatever the table holds.
+SOFTTARGET_INLINE Visit plan_visit(const Rule& rule, int32_t visits, bool forgets) {
+  if (forgets) visits = 0;
   const float beta = rule.rates[0], gamma = rule.rates[1];
   const bool had_average = visits > rule.burn_in;
   const bool observes = rule.action == Action::kObserve, records = rule.action == Action::kRecord;
@@ -54,6 +56,7 @@ SOFTTARGET_INLINE Visit plan_visit(const Rule& rule, int32_t visits) {
   if (rule.action != Action::kRead && visit.visits_after < INT32_MAX) ++visit.visits_after;
   if (!visit.has_average) {
     visit.target.label = 1;
+    visit.writes_table = forgets && records;  // zeros
     return visit;
   }
 
@@ -182,6 +185,12 @@ SOFTTARGET_INLINE RowResultOf<S> finish_row(const MixOf<S>& target, const RowSum
 
 // ---- Label check --------------------------------------------------------------------------------
 
+// Whether a row of this label must forget the average of a sample whose last label was `before`.
+template <typename Labels>
+SOFTTARGET_INLINE auto is_relabelled(Labels before, Labels label) {
+  return (before != label) & (before != kNoLabel) & (label != kNoLabel);
+}
+
 SOFTTARGET_INLINE bool is_first_change(LabelChanges& changes) {
 #ifdef __CUDACC__
   return atomicAdd(reinterpret_cast<unsigned long long*>(&changes.count), 1ull) == 0;
@@ -193,7 +202,7 @@ SOFTTARGET_INLINE bool is_first_change(LabelChanges& changes) {
 // Reports a sample whose label is not the one that it had. Any number of threads may call it.
 SOFTTARGET_INLINE void compare_labels(const LabelCheck& check, int64_t sample, int32_t before,
                                       int32_t after) {
-  if (before == after || before == kNoLabel || !is_first_change(*check.changes)) return;
+  if (!is_relabelled(before, after) || !is_first_change(*check.changes)) return;
   check.changes->sample = sample;
   check.changes->before = before;
   check.changes->after = after;

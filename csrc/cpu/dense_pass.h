@@ -8,6 +8,17 @@
 namespace softtarget::cpu {
 namespace {
 
+// What a finite row writes to the table, besides its average. `before` was the sample's label.
+inline void count_visit(const DenseForward& call, int64_t sample, int32_t visits, int32_t before,
+                        int32_t label) {
+  const LabelCheck& check = call.table.check;
+  if (call.rule.action != Action::kRead) call.table.visits[sample] = visits;
+  if (label != before && call.rule.action == Action::kRecord && check.changes) {
+    compare_labels(check, sample, before, label);
+    check.labels[sample] = label;
+  }
+}
+
 // ---- Long rows ----------------------------------------------------------------------------------
 
 template <typename T>
@@ -21,9 +32,12 @@ void visit_dense_row(const DenseForward& call, Constants constants, int number, 
                      Row<T> upcoming, float* exps) {
   const int classes = call.batch.classes;
   const DenseTable& table = call.table;
-  const Visit visit = plan_visit(call.rule, table.visits[state.sample]);
-  const ColumnReader<T, kHasOptions> reader = {dense_row<T>(call, number, state.sample),
-                                               call.rule.weight, constants, visit.reads_table};
+  const Row<T> row = dense_row<T>(call, number, state.sample);
+  const int32_t before = last_label(table.check, state.sample);
+  const int32_t label = table.check.labels ? row.checked_label(classes) : kNoLabel;
+  const Visit visit =
+      plan_visit(call.rule, table.visits[state.sample], is_relabelled(before, label));
+  const ColumnReader<T, kHasOptions> reader = {row, call.rule.weight, constants, visit.reads_table};
   if (!visit.has_average) upcoming.average = nullptr;  // in burn-in, it would not be read either
   const float shift = largest_logit(reader, classes);
   const RowResult result = finish_lanes(
@@ -33,8 +47,7 @@ void visit_dense_row(const DenseForward& call, Constants constants, int number, 
   Floats largest_average = {};
   if (result.is_finite) {
     largest_average = write_row(reader, visit, classes, result, exps);
-    count_visit(call, state.sample, visit.visits_after,
-                [&] { return reader.row.checked_label(classes); });
+    count_visit(call, state.sample, visit.visits_after, before, label);
   } else {
     fill_row(reader.row.gradient, classes, NAN);
   }
@@ -124,7 +137,7 @@ struct LaneVisits {
     unsigned missing = lanes & (~planned | bits_of(wanted != counts));
     while (missing) {
       const int32_t count = wanted[__builtin_ctz(missing)];
-      const Visit visit = plan_visit(rule, count);
+      const Visit visit = plan_visit(rule, count, /*forgets=*/false);
       const Ints is_alike = wanted == count;
       const unsigned alike = bits_of(is_alike);
       counts = is_alike ? wanted : counts;
@@ -152,12 +165,23 @@ struct Tile {
   int count = 0;
   int32_t numbers[kLanes];
   int64_t samples[kLanes];
-  int32_t labels[kLanes] = {};
+  int32_t labels[kLanes] = {};  // of probabilities, the first largest class
 
   Floats scores[kMaxShortRow];    // logits, then exponentials, then the gradient
   Floats averages[kMaxShortRow];  // before the visit, then after it
   Floats probabilities[kMaxShortRow];
 };
+
+// Row::checked_label for each lane.
+inline Ints first_largest(const Floats* probabilities, int classes) {
+  Floats largest = probabilities[0];
+  Ints first = {};
+  for (int at = 1; at < classes; ++at) {
+    first = probabilities[at] > largest ? Ints{} + at : first;
+    largest = larger(probabilities[at], largest);
+  }
+  return first;
+}
 
 struct TileResult {
   Floats loss, mass, confidence;
@@ -216,20 +240,29 @@ void visit_tile(const DenseForward& call, Constants constants, RowState* rows, L
     return Selection<int64_t>{tile.samples, all.lanes & some};
   };
 
-  int32_t counts[kLanes] = {};
+  int32_t counts[kLanes] = {}, last_labels[kLanes] = {};
   for (int lane = 0; lane < count; ++lane) {
     counts[lane] = table.visits[tile.samples[lane]];
+    last_labels[lane] = last_label(table.check, tile.samples[lane]);
     if (batch.labels) tile.labels[lane] = static_cast<int32_t>(batch.labels[tile.numbers[lane]]);
   }
   if (!batch.labels) write_lanes(tile.labels, Ints{} + kNoLabel, kLanes);
   load_columns(static_cast<const T*>(batch.logits), classes, all, tile.scores);
-  if (batch.probabilities) load_columns(batch.probabilities, classes, all, tile.probabilities);
-  lanes.plan(call.rule, read_lanes<Ints>(counts, kLanes), all.lanes);
+  if (kHasOptions && batch.probabilities) {
+    load_columns(batch.probabilities, classes, all, tile.probabilities);
+    write_lanes(tile.labels, first_largest(tile.probabilities, classes), kLanes);
+  }
+  const Ints forgets =
+      is_relabelled(read_lanes<Ints>(last_labels, kLanes), read_lanes<Ints>(tile.labels, kLanes));
+  lanes.plan(call.rule, read_lanes<Ints>(counts, kLanes) & ~forgets, all.lanes);
   load_columns(table.ema, classes, samples(lanes.reads_table), tile.averages);
 
   const TileResult result = apply_rule<kHasOptions>(call, constants, lanes, tile);
 
-  if (const auto written = samples(lanes.writes_table & result.is_finite); written.lanes) {
+  // In burn-in a lane's averages are zeros, which a sample that forgets needs written.
+  const unsigned writes =
+      lanes.writes_table | (call.rule.action == Action::kRecord ? bits_of(forgets) : 0);
+  if (const auto written = samples(writes & result.is_finite); written.lanes) {
     store_columns(table.ema, classes, written, tile.averages);
   }
   if (auto* const gradient = static_cast<GradientOf<T>*>(call.outputs.gradient)) {
@@ -240,10 +273,8 @@ void visit_tile(const DenseForward& call, Constants constants, RowState* rows, L
     report_row(call, constants, result.loss[lane], result.mass[lane], result.confidence[lane],
                number, rows[number]);
     if (!(result.is_finite >> lane & 1)) continue;
-    count_visit(call, tile.samples[lane], lanes.visits_after[lane], [&] {
-      const bool has_label = !kHasOptions || batch.labels;
-      return has_label ? tile.labels[lane] : Row<T>(call, number).checked_label(classes);
-    });
+    count_visit(call, tile.samples[lane], lanes.visits_after[lane], last_labels[lane],
+                tile.labels[lane]);
   }
 }
 

@@ -91,6 +91,7 @@ class CheckedRows {
       if (ahead != kIgnored) {
         __builtin_prefetch(table.drawn + ahead * table.draws);
         __builtin_prefetch(table.visits + ahead);
+        if (table.check.labels) __builtin_prefetch(table.check.labels + ahead);
       }
       if (sample == kIgnored) continue;
       uint32_t largest = 0;  // a negative draw wraps around
@@ -297,7 +298,7 @@ void Driver::sampled_pass(const SampledForward& call) const {
 }
 
 void Driver::commit(const Commit& call) const {
-  const bool checks_labels = call.table.check.labels && call.updates.labels;
+  const bool checks_labels = call.table.check.changes && call.updates.labels;
   const auto for_each_update = [&call](bool is_reversed, auto step) {
     for (int count = 0; count < call.rows; ++count) {
       const int row = is_reversed ? call.rows - 1 - count : count;

@@ -66,6 +66,10 @@ struct Row {
   }
 };
 
+inline int32_t last_label(const LabelCheck& check, int64_t sample) {
+  return check.labels ? check.labels[sample] : kNoLabel;
+}
+
 // How many rows ahead to prefetch, for a miss to be served in time: one long row, or several short.
 inline int prefetch_distance(int classes) { return 1 + 1024 / (classes + 64); }
 
@@ -196,18 +200,6 @@ inline void report_row(const Forward& call, const Constants& constants, const Vi
   const bool is_weighted = call.rule.weighs_by_confidence && visit.has_average && result.is_finite;
   report_row(call, constants, result.loss(), result.mass,
              is_weighted ? fold(largest_average, larger) : 1, number, state);
-}
-
-// What a finite row writes to a dense table, besides its average.
-template <typename FindLabel>
-void count_visit(const DenseForward& call, int64_t sample, int32_t visits, FindLabel find_label) {
-  const LabelCheck& check = call.table.check;
-  if (call.rule.action != Action::kRead) call.table.visits[sample] = visits;
-  if (call.rule.action == Action::kRecord && check.labels) {
-    const int32_t label = find_label();
-    compare_labels(check, sample, check.labels[sample], label);
-    check.labels[sample] = label;
-  }
 }
 
 template <typename T>

@@ -203,9 +203,14 @@ void visit_sampled_row(const SampledForward& call, Constants constants, int numb
   const int classes = call.batch.classes, draws = call.table.draws;
   float *const exps = workspace, *const block_masses = workspace + classes + kLanes;
   const int32_t* const stored = call.table.drawn + state.sample * draws;
-  const Visit visit = plan_visit(call.rule, call.table.visits[state.sample]);
   const ColumnReader<T, kHasOptions> reader = {Row<T>(call, number), call.rule.weight, constants,
                                                false};
+  const Updates& updates = call.updates;
+  const LabelCheck& check = call.table.check;
+  const int32_t label =
+      check.labels || updates.labels ? reader.row.checked_label(classes) : kNoLabel;
+  const Visit visit = plan_visit(call.rule, call.table.visits[state.sample],
+                                 is_relabelled(last_label(check, state.sample), label));
 
   const float shift = largest_logit(reader, classes);
   const OldDraws<T, kHasOptions> old(reader, stored, visit.reads_table ? draws : 0, classes);
@@ -224,12 +229,13 @@ void visit_sampled_row(const SampledForward& call, Constants constants, int numb
   }
   report_row(call, constants, visit, result, largest_average, number, state);
 
-  const Updates& updates = call.updates;
   if (!updates.visits) return;
   updates.visits[number] = result.is_finite ? visit.visits_after : 0;
-  if (updates.labels) updates.labels[number] = reader.row.checked_label(classes);
+  if (updates.labels) updates.labels[number] = label;
   int32_t* const drawn = updates.drawn + int64_t{number} * draws;
-  if (result.is_finite && visit.writes_table) {
+  if (!visit.has_average) {
+    std::memset(drawn, 0, draws * sizeof *drawn);
+  } else if (result.is_finite && visit.writes_table) {
     const float offset = draw_offset(call.seeds[number], visit.visits_after);
     draw_row(reader, old, visit.average, result, offset, draws, classes, exps, block_masses, drawn);
   } else {

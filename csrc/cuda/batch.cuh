@@ -365,9 +365,9 @@ constexpr int kCommitLanes = 8, kOneBlockCommitLanes = kMaxThreads / kFewRows;
 
 SOFTTARGET_INLINE int32_t election_key(int row) { return INT32_MIN + row; }
 
-// The row's label, or kNoLabel if it has none or labels are not checked.
+// The row's label, or kNoLabel if it has none or the table's labels are not to be written.
 SOFTTARGET_INLINE int32_t checked_label(const Commit& call, int row) {
-  return call.updates.labels && call.table.check.labels ? call.updates.labels[row] : kNoLabel;
+  return call.updates.labels && call.table.check.changes ? call.updates.labels[row] : kNoLabel;
 }
 
 SOFTTARGET_INLINE void enter_election(const Commit& call, int row) {

@@ -174,7 +174,6 @@ struct RowView {
   int64_t batch_offset;  // where the row starts in the logits, probabilities and gradient
   float* average;
   int label;
-  bool needs_argmax;  // of its probabilities, for the label check
 };
 
 // Without kHasOptions there are no class weights or probability targets, and the arithmetic has no
@@ -203,15 +202,6 @@ class Chunk {
       for (const T logit : logits.values) largest = fmaxf(largest, logit);
     });
     return largest;
-  }
-
-  SOFTTARGET_INLINE void add_probabilities(ArgMax& argmax) const {
-    const float* const given = row_.call.batch.probabilities + row_.batch_offset + first_;
-    Tiling::for_each_pack([&](int, int offset) {
-      Pack<float, kWidth> pack = filled_pack<kWidth>(-INFINITY);
-      if (offset < remaining_) pack = load_pack<kWidth>(given + offset);
-      for (int i = 0; i < kWidth; ++i) argmax.add(pack.values[i], first_ + offset + i);
-    });
   }
 
   // The sums of rule.h over `logit - shift`. It must come before write().
@@ -306,16 +296,29 @@ class Chunk {
 
 // ---- Kernel -------------------------------------------------------------------------------------
 
-// Processes one row. `max_average` is set to this thread's largest average. If the row needs it,
-// `argmax` is given this thread's probabilities.
+// The label of a probability target. It decides whether the row reads its average, so it comes
+// before the sweeps, which then find the probabilities in the cache.
+template <typename Tiling>
+SOFTTARGET_INLINE int first_largest(const float* probabilities, int classes) {
+  using Group = typename Tiling::Group;
+  constexpr int kWidth = Tiling::kWidth;
+  ArgMax argmax;
+#pragma unroll 4
+  for (int at = Group::thread_rank() * kWidth; at < classes; at += Group::size() * kWidth) {
+    const Pack<float, kWidth> pack = load_pack<kWidth>(probabilities + at);
+    for (int i = 0; i < kWidth; ++i) argmax.add(pack.values[i], at + i);
+  }
+  return argmax.reduce<Group>();
+}
+
+// Processes one row. `max_average` is set to this thread's largest average.
 template <typename T, typename Tiling, bool kHasOptions>
-SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average, ArgMax& argmax) {
+SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
   using Group = typename Tiling::Group;
   using RowChunk = Chunk<T, Tiling, kHasOptions>;
   const int first = opaque(Tiling::first_class());
   if constexpr (Tiling::kIsOneChunk) {
     RowChunk whole(row, first);
-    if (row.needs_argmax) whole.add_probabilities(argmax);
     const RowSums<float> sums = whole.exponentiate(Group::max(whole.max_logit()));
     const RowResult result = finish_in_group<Group>(row.visit.target, sums);
     max_average = whole.write(result);
@@ -327,12 +330,10 @@ SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average, Ar
 #pragma unroll 1
     for (int number = last; number > 0; --number) {
       RowChunk chunk(row, first + number * Tiling::chunk_size());
-      if (row.needs_argmax) chunk.add_probabilities(argmax);
       running.raise_max(fmaxf(running.max, chunk.max_logit()));
       running.sums.add(chunk.exponentiate(running.max));
     }
     RowChunk held(row, first);
-    if (row.needs_argmax) held.add_probabilities(argmax);
     running.raise_max(Group::max(fmaxf(running.max, held.max_logit())));
     running.sums.add(held.exponentiate(running.max));
     const RowResult result = finish_in_group<Group>(row.visit.target, running.sums);
@@ -369,32 +370,33 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   assert_sample(sample, call.table.samples);
   int32_t visits = call.table.visits[sample];
   const LabelCheck& check = call.table.check;
-  const bool checks_labels = check.labels && call.rule.action == Action::kRecord;
-  const bool needs_argmax = kHasOptions && checks_labels && batch.probabilities;
-  int32_t last_label = checks_labels ? check.labels[sample] : kNoLabel;
+  const bool writes_labels = check.changes && call.rule.action == Action::kRecord;
+  int32_t last_label = check.labels ? check.labels[sample] : kNoLabel;
 #pragma unroll 1
   while (true) {
     assert_label(batch, label);
     const int next = is_chained ? next_row<Group>(call, workspace, row, sample) : kNoRow;
-    const Visit visit = plan_visit(call.rule, visits);
+    const int64_t start = int64_t{row} * batch.classes;
+    const int32_t own_label =
+        kHasOptions && check.labels && batch.probabilities
+            ? first_largest<Tiling>(batch.probabilities + start, batch.classes)
+            : static_cast<int32_t>(label);
+    const Visit visit = plan_visit(call.rule, visits, is_relabelled(last_label, own_label));
     // A thread rereads only what it wrote itself for the row before, so it needs no fence.
     float* const average = call.table.ema + sample * batch.classes;
-    const int64_t start = int64_t{row} * batch.classes;
-    const RowView view = {
-        call, constants, scale, visit, start, average, static_cast<int>(label), needs_argmax};
+    const RowView view = {call, constants, scale, visit, start, average, own_label};
     float max_average = 0;
-    ArgMax argmax;
-    const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average, argmax);
+    const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average);
 
     // Planned again, so that the sweeps need no registers for what only the rest reads.
-    const Visit made = plan_visit(call.rule, opaque(visits));
+    const Visit made =
+        plan_visit(call.rule, opaque(visits), is_relabelled(opaque(last_label), own_label));
     report_visit<Group, kHasOptions>(call, workspace, row, view.label, scale, made, result,
                                      max_average);
     if (result.is_finite) visits = made.visits_after;
-    if (checks_labels && result.is_finite) {
-      const int32_t new_label = needs_argmax ? argmax.reduce<Group>() : view.label;
-      if (Group::thread_rank() == 0) compare_labels(check, sample, last_label, new_label);
-      last_label = new_label;
+    if (writes_labels && result.is_finite) {
+      if (Group::thread_rank() == 0) compare_labels(check, sample, last_label, own_label);
+      last_label = own_label;
     }
     if (next == kNoRow) break;
     row = next;
@@ -404,7 +406,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   Group::sync();  // every thread has read the count and the label before one overwrites them
   if (Group::thread_rank() != 0) return;
   call.table.visits[sample] = visits;
-  if (checks_labels) check.labels[sample] = last_label;
+  if (writes_labels) check.labels[sample] = last_label;
 }
 
 }  // namespace softtarget::cuda

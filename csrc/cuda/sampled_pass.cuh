@@ -598,6 +598,8 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
 
   // The table's values are not used until after the first sweep, which hides their latency.
   const int32_t visits = call.table.visits[sample];
+  const int32_t* const labels = call.table.check.labels;
+  const int32_t last_label = labels ? labels[sample] : kNoLabel;
   const SharedArrays<T> shared = layout.arrays<T>(draws);
   if (Group::thread_rank() == 0) shared.state->scale = scale;
   SampledRow<T, kHasOptions> view(call, constants, row, static_cast<int>(label), shared.window);
@@ -606,24 +608,24 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   const ThreadSums own = sum_row<Tiling>(view, layout);
 
   assert_visits(visits);
-  const Visit visit = plan_visit(call.rule, visits);
+  const bool needs_argmax = (labels || updates.labels) && view.probabilities();
+  const int32_t own_label = needs_argmax ? own.argmax.reduce<Group>() : view.label;
+  const Visit visit = plan_visit(call.rule, visits, is_relabelled(last_label, own_label));
   RowSums<float> sums = own.for_target(visit.target);
   sparse.add_to_sums(view, visit, own.running.max, sums);
   const RowResult result = finish_in_group<Group>(visit.target, sums);
   if (Group::thread_rank() == 0) shared.state->visit = visit, shared.state->result = result;
 
-  const bool needs_argmax = updates.labels && view.probabilities();
-  write_update<Group>(updates, row, result.is_finite ? visit.visits_after : 0,
-                      needs_argmax ? own.argmax.reduce<Group>() : view.label);
+  write_update<Group>(updates, row, result.is_finite ? visit.visits_after : 0, own_label);
   if (updates.drawn && result.is_finite) {
     int32_t* const drawn = updates.drawn + int64_t{row} * draws;
-    if (visit.writes_table) {
+    if (visit.has_average && visit.writes_table) {
       const float offset = draw_offset(call.seeds[row], visit.visits_after);
       draw_row<Tiling>(view, visit, result, own, shared, draws, offset, drawn);
     } else {
 #pragma unroll 1
       for (int draw = Group::thread_rank(); draw < draws; draw += Group::size()) {
-        drawn[draw] = shared.classes[draw];
+        drawn[draw] = visit.has_average ? shared.classes[draw] : 0;
       }
     }
   }

@@ -39,7 +39,7 @@ void record(char** values, cuda::Stream stream) {
            problem.allocate<int32_t>(kSamples),
            kSamples,
            draws,
-           {problem.allocate<int32_t>(kSamples), problem.allocate<LabelChanges>(1)}};
+           {problem.allocate<int32_t>(kSamples, kNoLabel), problem.allocate<LabelChanges>(1)}};
   if (draws > 0) table.drawn[kSamples * draws - 1] = std::stoi(values[3]);
   table.visits[kSamples - 1] = std::stoi(values[4]);
   problem.updates = {problem.allocate<int32_t>(kRows * draws), problem.allocate<int32_t>(kRows),

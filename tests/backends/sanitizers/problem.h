@@ -53,18 +53,29 @@ class Problem {
   }
 
   // Each row that is not ignored must have counted as a visit, unless the call only reads. In a
-  // sampled table, only a sample's first row does.
+  // sampled table, only a sample's first row does. Another label starts the count again.
   void check_table() const {
-    std::vector<int32_t> expected = first_visits_;
+    std::vector<int32_t> expected = first_visits_, labels = first_labels_;
+    std::vector<bool> was_visited(table.samples);
     const auto& [batch, rule, outputs] = call;
     for (int row = 0; row < batch.rows && rule.action != Action::kRead; ++row) {
       if (batch.labels && batch.labels[row] == rule.ignore_index) continue;
-      int32_t& visits = expected[batch.samples[row]];
-      if (is_sampled() && visits != first_visits_[batch.samples[row]]) continue;
+      const int64_t sample = batch.samples[row];
+      if (is_sampled() && was_visited[sample]) continue;
+      was_visited[sample] = true;
+      int32_t& visits = expected[sample];
+      if (table.check.labels && rule.action == Action::kRecord) {
+        const int32_t label = batch.labels ? batch.labels[row] : 0;  // of equal probabilities
+        if (labels[sample] != kNoLabel && labels[sample] != label) visits = 0;
+        if (table.check.changes) labels[sample] = label;
+      }
       visits = 1 + (rule.action == Action::kObserve ? std::max(visits, rule.burn_in) : visits);
     }
     if (!std::equal(expected.begin(), expected.end(), table.visits)) {
       throw std::logic_error("the visits were miscounted");
+    }
+    if (!std::equal(labels.begin(), labels.end(), table.check.labels)) {
+      throw std::logic_error("a label is wrong");
     }
     if (std::any_of(table.drawn, table.drawn + table.samples * table.draws,
                     [this](int32_t drawn) { return drawn < 0 || drawn >= call.batch.classes; })) {
@@ -117,7 +128,14 @@ class Problem {
     table = {
         allocate<int32_t>(size_t(samples) * draws), allocate<int32_t>(samples), samples, draws, {}};
     if (draws == 0) ema = allocate<float>(size_t(samples) * classes, 1.0f / classes);
-    if (!is_one_in(4)) table.check = {allocate<int32_t>(samples), allocate<LabelChanges>(1)};
+    if (!is_one_in(4)) {
+      table.check = {allocate<int32_t>(samples),
+                     is_one_in(4) ? nullptr : allocate<LabelChanges>(1)};
+      for (int sample = 0; sample < samples; ++sample) {
+        table.check.labels[sample] = is_one_in(4) ? kNoLabel : is_one_in(2) ? classes - 1 : 0;
+      }
+      first_labels_.assign(table.check.labels, table.check.labels + samples);
+    }
     for (int at = 0; at < samples * draws; ++at) {
       table.drawn[at] = is_one_in(4) ? classes - 1 : below(classes);
     }
@@ -188,7 +206,7 @@ class Problem {
   std::mt19937 random_;
   int misaligned_buffer_;
   std::vector<std::unique_ptr<char, Free>> buffers_;
-  std::vector<int32_t> first_visits_;
+  std::vector<int32_t> first_visits_, first_labels_;
 };
 
 // Calls solve(problem) for many shapes and options, and prints each shape before it.
