@@ -27,6 +27,7 @@ from .._operands import (
 )
 from .._options import INT32_MAX
 
+_MASKED_GAP = 1000  # a class is masked if its logit is further below the row's largest
 _LOW_32_BITS = 2**32 - 1
 
 
@@ -39,6 +40,7 @@ class _Terms(NamedTuple):
     log_p: Tensor
     p: Tensor
     y: Tensor  # smoothed
+    is_masked: Tensor
 
     def take(self, rows: Tensor) -> "_Terms":
         return _Terms(*(term[rows] for term in self))
@@ -64,7 +66,7 @@ def _visit(terms: _Terms, ema: Tensor, visits: Tensor, rule: Rule, record: bool)
 
     old = torch.where(k > 0, ema.to(p.dtype), y if options.init == "label" else p)
     new = torch.where(is_due, beta * old + (1 - beta) * p, old)
-    t = gamma * (old if options.lagged else new) + (1 - gamma) * y
+    t = gamma * (old if options.lagged else new).masked_fill(terms.is_masked, 0) + (1 - gamma) * y
     confidence = p.new_ones(len(p))
     if options.weighs_by_confidence:
         confidence = new.where(has_average, 1).amax(1)
@@ -215,7 +217,8 @@ def _terms_of(batch: Batch, rule: Rule) -> _Terms:
         padded.log_softmax(1)[:, :classes].to(dtype),
         padded.softmax(1)[:, :classes].to(dtype),
     )
-    return _Terms(log_p, p, smoothed_labels(batch.target, log_p, rule.options.label_smoothing))
+    y = smoothed_labels(batch.target, log_p, rule.options.label_smoothing)
+    return _Terms(log_p, p, y, logits.amax(1, keepdim=True).to(dtype) - logits > _MASKED_GAP)
 
 
 def smoothed_labels(target: Tensor | None, like: Tensor, smoothing: float) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 
 MOST_VISITS = 2**31 - 1
 NO_LABEL = -1
+MASKED_GAP = 1000
 
 
 class Expected(NamedTuple):
@@ -65,7 +66,8 @@ class Float64Rule:
             p = np.exp(log_p)
             with visit(sample, writes=records):
                 self._check_label(sample, given)
-                t = self._visit(sample, p, y) if records else self._read(sample, y)
+                average = self._visit(sample, p, y) if records else self._read(sample)
+                t = y if average is None else self._blend(average, y, logits[row])
                 is_weighted = self.weighs_by_confidence and self.visits[sample] > self.burn_in
                 confidence = self.ema[sample].max() if is_weighted else 1
             targets[row], pulls[row] = t, confidence * weight * t
@@ -118,19 +120,21 @@ class Float64Rule:
         self.labels[i] = label
 
     def _visit(self, i, p, y):
+        """The average that the target takes, or None in burn-in."""
         k = self.visits[i] - self.burn_in
         self.visits[i] = min(self.visits[i] + 1, MOST_VISITS)
         if k < 0:
-            return y
+            return None
         old = self.ema[i].copy() if k > 0 else (p if self.init == "prediction" else y)
         new = self.beta * old + (1 - self.beta) * p if k % self.update_every == 0 else old
         self.ema[i] = new
-        return self.gamma * (old if self.lagged else new) + (1 - self.gamma) * y
+        return old if self.lagged else new
 
-    def _read(self, i, y):
-        if self.visits[i] <= self.burn_in:
-            return y
-        return self.gamma * self.ema[i] + (1 - self.gamma) * y
+    def _read(self, i):
+        return self.ema[i] if self.visits[i] > self.burn_in else None
+
+    def _blend(self, average, y, z):
+        return self.gamma * np.where(z.max() - z > MASKED_GAP, 0, average) + (1 - self.gamma) * y
 
     def _smoothed(self, given):
         y = _to_float64(given)

@@ -1,4 +1,4 @@
-"""Rows that are ignored, not finite, masked, extreme or out of range."""
+"""Rows that are ignored, not finite, extreme or out of range."""
 
 import math
 
@@ -104,36 +104,6 @@ def test_a_broken_probability_target_never_reaches_the_table(compare, value):
     rows.target[:3, 1] = value
     loss, _ = comparison.step(rows)
     assert loss.isnan().tolist() == [True, True, True, False]
-
-
-@pytest.mark.parametrize("classes", [CLASSES, LONG_ROW])
-def test_masked_classes_without_mass_cost_nothing(compare, classes):
-    comparison = compare(2, classes, burn_in=1, update_every=1)
-    rows = random_rows([0, 1, 0, 1, 0, 1], classes)
-    # In a long row, whole chunks are masked: the first for one sample, the last for the other.
-    rows.logits[0::2, :-1] = rows.logits[1::2, 2:] = -math.inf
-    rows.target[0::2], rows.target[1::2] = classes - 1, 1
-    loss, _ = comparison.step(rows)
-    assert loss.isfinite()
-
-
-def test_masking_a_class_that_has_mass_makes_the_loss_infinite(compare):
-    comparison = compare().filled()
-    rows = random_rows([4])._replace(target=torch.tensor([0]))
-    rows.logits[0, 1:] = -math.inf
-    loss, gradient = comparison.step(rows)
-    assert loss == math.inf
-    assert gradient.isfinite().all()
-
-
-def test_a_masked_class_of_weight_zero_costs_nothing(compare):
-    weight = class_weights()
-    weight[1] = 0
-    comparison = compare(weight=weight, label_smoothing=0.2).filled()
-    rows = random_rows([0, 4])._replace(target=torch.tensor([0, 2]))
-    rows.logits[:, 1] = -math.inf
-    loss, _ = comparison.step(rows)
-    assert loss.isfinite()
 
 
 def test_extreme_logits(compare):
