@@ -36,7 +36,8 @@ using Mix = MixOf<float>;
 struct Visit {
   Mix average;  // the sample's average after this visit
   Mix target;
-  bool has_average;  // after this visit
+  float masked_label;  // target.label at a masked class, where the average has no share
+  bool has_average;    // after this visit
   bool reads_table;
   bool writes_table;
   int32_t visits_after;
@@ -55,7 +56,7 @@ SOFTTARGET_INLINE Visit plan_visit(const Rule& rule, int32_t visits, bool forget
   visit.visits_after = observes && !had_average ? rule.burn_in : visits;
   if (rule.action != Action::kRead && visit.visits_after < INT32_MAX) ++visit.visits_after;
   if (!visit.has_average) {
-    visit.target.label = 1;
+    visit.target.label = visit.masked_label = 1;
     visit.writes_table = forgets && records;  // zeros
     return visit;
   }
@@ -69,7 +70,30 @@ SOFTTARGET_INLINE Visit plan_visit(const Rule& rule, int32_t visits, bool forget
   const Mix blended = rule.lagged ? old : visit.average;
   visit.target = {gamma * blended.stored, gamma * blended.prediction,
                   gamma * blended.label + (1 - gamma)};
+  visit.masked_label = 1 - gamma;
   return visit;
+}
+
+// `shifted_logit` is the logit less the row's largest. Masked classes seldom have mass, so kernels
+// leave them out of their sweeps' arithmetic, and send the rows in which one has down a slower
+// path.
+template <typename V>
+SOFTTARGET_INLINE auto is_masked(V shifted_logit) {
+  return shifted_logit < -1000.0f;
+}
+
+// The target at classes that may be masked. Their prediction is 0 in any case.
+template <typename V>
+SOFTTARGET_INLINE MixOf<V> target_at(const Visit& visit, V shifted_logit) {
+  const Mix& target = visit.target;
+  const V zero = {};  // subtracting it makes a V of a float
+  return {is_masked(shifted_logit) ? zero : target.stored - zero, target.prediction - zero,
+          is_masked(shifted_logit) ? visit.masked_label - zero : target.label - zero};
+}
+
+// Whether the average's part of the target holds some of the label, as a first average may.
+SOFTTARGET_INLINE bool blends_label(const Visit& visit) {
+  return visit.target.label != visit.masked_label;
 }
 
 // What is the same for every row of a call, worked out once on the host.
@@ -120,9 +144,10 @@ template <typename V>
 struct RowSums {
   V exp, fixed_mass, fixed_dot, live_mass, live_dot;
 
+  // Returns the column's fixed mass.
   template <typename S, typename Weight>
-  SOFTTARGET_INLINE void add(const MixOf<S>& target, const Column<V, Weight>& column,
-                             V shifted_logit) {
+  SOFTTARGET_INLINE V add(const MixOf<S>& target, const Column<V, Weight>& column,
+                          V shifted_logit) {
     const V fixed = column.weight * (target.stored * column.stored + target.label * column.label);
     const V live = column.weight * column.exp;
     exp += column.exp;
@@ -130,6 +155,7 @@ struct RowSums {
     fixed_dot = add_weighted(fixed_dot, fixed, shifted_logit);
     live_mass += live;
     live_dot = add_weighted(live_dot, live, shifted_logit);
+    return fixed;
   }
 
   SOFTTARGET_INLINE void add(const RowSums& part) {
@@ -153,17 +179,17 @@ struct RowResultOf {
   SOFTTARGET_INLINE S loss(S log_of_sum) const { return mass * log_of_sum - dot; }
   SOFTTARGET_INLINE S loss() const { return is_finite ? loss(logf(sum)) : NAN; }
 
-  template <typename V, typename Weight>
-  SOFTTARGET_INLINE V mix(const MixOf<S>& of, const Column<V, Weight>& column) const {
+  template <typename M, typename V, typename Weight>
+  SOFTTARGET_INLINE V mix(const MixOf<M>& of, const Column<V, Weight>& column) const {
     return of.stored * column.stored + (of.prediction * inverse_sum) * column.exp +
            of.label * column.label;
   }
 
   // scale * (mass * p - w t). The scale goes into the coefficients, which the whole row shares.
-  template <typename V, typename Weight>
-  SOFTTARGET_INLINE V gradient(const MixOf<S>& target, float scale,
+  template <typename M, typename V, typename Weight>
+  SOFTTARGET_INLINE V gradient(const MixOf<M>& target, float scale,
                                const Column<V, Weight>& column) const {
-    const MixOf<S> scaled = {scale * target.stored, scale * target.prediction,
+    const MixOf<M> scaled = {scale * target.stored, scale * target.prediction,
                              scale * target.label};
     return (scale * mass * inverse_sum) * column.exp - column.weight * mix(scaled, column);
   }

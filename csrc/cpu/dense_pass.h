@@ -27,7 +27,11 @@ Row<T> dense_row(const DenseForward& call, int number, int64_t sample) {
           sample == kIgnored ? nullptr : call.table.ema + sample * call.batch.classes};
 }
 
-template <typename T, bool kHasOptions>
+template <typename T>
+void visit_masked_dense_row(DenseForward call, Constants constants, int number, RowState& state,
+                            float* exps);
+
+template <typename T, bool kHasOptions, bool kMasks = false>
 void visit_dense_row(const DenseForward& call, Constants constants, int number, RowState& state,
                      Row<T> upcoming, float* exps) {
   const int classes = call.batch.classes;
@@ -39,19 +43,31 @@ void visit_dense_row(const DenseForward& call, Constants constants, int number, 
       plan_visit(call.rule, table.visits[state.sample], is_relabelled(before, label));
   const ColumnReader<T, kHasOptions> reader = {row, call.rule.weight, constants, visit.reads_table};
   if (!visit.has_average) upcoming.average = nullptr;  // in burn-in, it would not be read either
-  const float shift = largest_logit(reader, classes);
+  const LogitRange range = logit_range(row.logits, classes);
+  if (!kMasks && needs_masks(reader, visit, classes, range)) {
+    return visit_masked_dense_row<T>(call, constants, number, state, exps);
+  }
+  const float shift = range.largest;
   const RowResult result = finish_lanes(
       visit.target,
-      gather_sums(reader, visit.target, classes, shift, upcoming, exps, [](auto...) {}));
+      gather_sums<kMasks>(reader, visit, classes, shift, upcoming, exps, [](auto...) {}));
 
   Floats largest_average = {};
   if (result.is_finite) {
-    largest_average = write_row(reader, visit, classes, result, exps);
+    largest_average = write_row<kMasks>(reader, visit, classes, shift, result, exps);
     count_visit(call, state.sample, visit.visits_after, before, label);
   } else {
     fill_row(reader.row.gradient, classes, NAN);
   }
   report_row(call, constants, visit, result, largest_average, number, state);
+}
+
+// Out of line, so that the other rows' loops keep their registers.
+template <typename T>
+__attribute__((noinline, flatten)) void visit_masked_dense_row(DenseForward call,
+                                                               Constants constants, int number,
+                                                               RowState& state, float* exps) {
+  visit_dense_row<T, true, true>(call, constants, number, state, Row<T>(call, number), exps);
 }
 
 // `call` is a copy, which tells the compiler that no store to a row changes it.
@@ -131,6 +147,7 @@ struct LaneVisits {
   Ints counts = {};
   unsigned planned = 0, reads_table = 0, writes_table = 0;  // a bit for each lane
   MixOf<Floats> average = {}, target = {};
+  Floats masked_label = {};
   Ints has_average = {}, visits_after = {};
 
   void plan(const Rule& rule, Ints wanted, unsigned lanes) {
@@ -147,6 +164,7 @@ struct LaneVisits {
       writes_table = visit.writes_table ? writes_table | alike : writes_table & ~alike;
       has_average = is_alike ? Ints{} - int{visit.has_average} : has_average;
       visits_after = is_alike ? Ints{} + visit.visits_after : visits_after;
+      masked_label = is_alike ? broadcast(visit.masked_label) : masked_label;
       set(is_alike, visit.average, average);
       set(is_alike, visit.target, target);
     }
@@ -185,7 +203,7 @@ inline Ints first_largest(const Floats* probabilities, int classes) {
 
 struct TileResult {
   Floats loss, mass, confidence;
-  unsigned is_finite;  // a bit for each lane
+  unsigned is_finite, needs_masks;  // a bit for each lane
 };
 
 template <bool kHasOptions>
@@ -206,8 +224,18 @@ TileResult apply_rule(const Forward& call, const Constants constants, const Lane
     }
   };
 
-  Floats shift = broadcast(-FLT_MAX);
-  for (int at = 0; at < classes; ++at) shift = running_max(tile.scores[at], shift);
+  Floats shift = broadcast(-FLT_MAX), smallest = broadcast(INFINITY);
+  for (int at = 0; at < classes; ++at) {
+    shift = running_max(tile.scores[at], shift);
+    smallest = running_min(tile.scores[at], smallest);
+  }
+  Ints needs_masks = {};
+  if (bits_of(is_masked(smallest - shift))) {
+    for (int at = 0; at < classes; ++at) {
+      needs_masks |=
+          has_masked_mass(target, lanes.masked_label, column(at), tile.scores[at] - shift);
+    }
+  }
   RowSums<Floats> sums = {};
   for (int at = 0; at < classes; ++at) {
     const Floats shifted = tile.scores[at] - shift;
@@ -226,7 +254,7 @@ TileResult apply_rule(const Forward& call, const Constants constants, const Lane
   const Ints is_weighted = call.rule.weighs_by_confidence ? lanes.has_average : Ints{};
   return {result.is_finite ? result.loss(log_of_at_least_one(result.sum)) : broadcast(NAN),
           result.mass, is_weighted & result.is_finite ? largest_average : broadcast(1),
-          bits_of(result.is_finite)};
+          bits_of(result.is_finite), bits_of(needs_masks)};
 }
 
 template <typename T, bool kHasOptions>
@@ -262,7 +290,8 @@ void visit_tile(const DenseForward& call, Constants constants, RowState* rows, L
   // In burn-in a lane's averages are zeros, which a sample that forgets needs written.
   const unsigned writes =
       lanes.writes_table | (call.rule.action == Action::kRecord ? bits_of(forgets) : 0);
-  if (const auto written = samples(writes & result.is_finite); written.lanes) {
+  if (const auto written = samples(writes & result.is_finite & ~result.needs_masks);
+      written.lanes) {
     store_columns(table.ema, classes, written, tile.averages);
   }
   if (auto* const gradient = static_cast<GradientOf<T>*>(call.outputs.gradient)) {
@@ -270,6 +299,11 @@ void visit_tile(const DenseForward& call, Constants constants, RowState* rows, L
   }
   for (int lane = 0; lane < count; ++lane) {
     const int number = tile.numbers[lane];
+    if (result.needs_masks >> lane & 1) {  // taken again, as a long row
+      float exps[kMaxShortRow];
+      visit_masked_dense_row<T>(call, constants, number, rows[number], exps);
+      continue;
+    }
     report_row(call, constants, result.loss[lane], result.mass[lane], result.confidence[lane],
                number, rows[number]);
     if (!(result.is_finite >> lane & 1)) continue;

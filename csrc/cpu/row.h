@@ -116,19 +116,48 @@ struct ColumnReader {
   }
 };
 
-template <typename Reader>
-float largest_logit(const Reader reader, int classes) {
-  Floats largest = broadcast(-FLT_MAX);
+struct LogitRange {
+  float largest;
+  bool has_masked_class;
+};
+
+// The maximum's latency bounds this loop, so the minimum costs no time.
+template <typename T>
+LogitRange logit_range(const T* logits, int classes) {
+  Floats largest = broadcast(-FLT_MAX), smallest = broadcast(INFINITY);
   for_each_vector(0, classes, [&](int at, int count) {
-    largest = running_max(reader.logits(at, count), largest);
+    const Floats values = load(logits + at, count);
+    largest = running_max(keep_first(count, values, -INFINITY), largest);
+    smallest = running_min(keep_first(count, values, INFINITY), smallest);
   });
-  return fold(largest, larger);
+  const float shift = fold(largest, larger);
+  return {shift, bits_of(is_masked(smallest - shift)) != 0};
+}
+
+// The lanes in which the average's part of the target has mass at a masked class.
+template <typename S, typename Weight>
+Ints has_masked_mass(const MixOf<S>& target, S masked_label, const Column<Floats, Weight>& column,
+                     Floats shifted) {
+  const Floats part = target.stored * column.stored + (target.label - masked_label) * column.label;
+  return is_masked(shifted) & (part != 0.0f);
+}
+
+// Whether the sweeps need kMasks. A sampled table's old draws are not their concern.
+template <typename Reader>
+bool needs_masks(const Reader reader, const Visit visit, int classes, LogitRange range) {
+  if (!range.has_masked_class || !(reader.reads_average || blends_label(visit))) return false;
+  Ints found = {};
+  for_each_vector(0, classes, [&](int at, int count) {
+    found |= has_masked_mass(visit.target, visit.masked_label, reader.column(at, count, Floats{}),
+                             reader.logits(at, count) - range.largest);
+  });
+  return bits_of(found) != 0;
 }
 
 // The sums over logits less `shift`. It leaves each class's exponential in `exps`, and calls
 // after_block(block, its sums). `upcoming` is a row soon to be visited, which is prefetched.
-template <typename T, bool kHasOptions, typename AfterBlock>
-RowSums<Floats> gather_sums(const ColumnReader<T, kHasOptions> reader, const Mix target,
+template <bool kMasks, typename T, bool kHasOptions, typename AfterBlock>
+RowSums<Floats> gather_sums(const ColumnReader<T, kHasOptions> reader, const Visit visit,
                             int classes, float shift, const Row<T> upcoming, float* exps,
                             AfterBlock after_block) {
   // A prefetch of what is already in the cache is cheaper than a branch.
@@ -144,7 +173,12 @@ RowSums<Floats> gather_sums(const ColumnReader<T, kHasOptions> reader, const Mix
       const Floats shifted = reader.logits(at, count) - shift;
       const Floats exp = exp_of_nonpositive(shifted);
       store(exps + at, exp, kLanes);
-      block.add(target, reader.column(at, count, exp), shifted);
+      const auto column = reader.column(at, count, exp);
+      if constexpr (kMasks) {
+        block.add(target_at(visit, shifted), column, shifted);
+      } else {
+        block.add(visit.target, column, shifted);
+      }
     });
     after_block(number, block);
     sums.add(block);
@@ -159,16 +193,19 @@ inline RowResult finish_lanes(const Mix& target, const RowSums<Floats>& sums) {
 }
 
 // Writes the gradient, and a dense table's average. Returns each lane's largest average.
-template <typename T, bool kHasOptions>
+template <bool kMasks, typename T, bool kHasOptions>
 Floats write_row(const ColumnReader<T, kHasOptions> reader, const Visit visit, int classes,
-                 const RowResult result, const float* exps) {
+                 float shift, const RowResult result, const float* exps) {
   const Row<T>& row = reader.row;
   const bool writes_average = row.average && visit.writes_table;
   Floats largest_average = {};
   for_each_vector(0, classes, [&](int at, int count) {
     const auto column = reader.column(at, count, load(exps + at, kLanes));
     const Floats average = result.mix(visit.average, column);
-    const Floats gradient = result.gradient(visit.target, reader.constants.scale, column);
+    const float scale = reader.constants.scale;
+    const Floats gradient =
+        kMasks ? result.gradient(target_at(visit, reader.logits(at, count) - shift), scale, column)
+               : result.gradient(visit.target, scale, column);
     largest_average = larger(average, largest_average);
     if (writes_average) store(row.average + at, average, count);
     if (row.gradient) store(row.gradient + at, gradient, count);

@@ -35,9 +35,10 @@ class OldDraws {
 
   void add_to(RowSums<Floats>& sums, const Mix& target, float shift) const {
     for_each_vector(0, draws_, [&](int at, int count) {
-      const Floats share = keep_first(count, broadcast(1.0f / draws_), 0);
+      const Floats shifted = shifted_logits(at, count, shift);  // -inf past the last draw
+      const Floats share = is_masked(shifted) ? Floats{} : broadcast(1.0f / draws_);
       const Column<Floats, Floats> column = {{}, share, {}, weights(at, count)};
-      sums.add(target, column, shifted_logits(at, count, shift));
+      sums.add(target, column, shifted);
     });
   }
 
@@ -45,11 +46,14 @@ class OldDraws {
   Floats write(const Visit& visit, const RowResult& result, float shift) const {
     Floats largest_average = {};
     for_each_vector(0, draws_, [&](int at, int count) {
-      const Column<Floats, Floats> column = {exp_of_nonpositive(shifted_logits(at, count, shift)),
-                                             load(counts_ + at, count) / static_cast<float>(draws_),
-                                             labels(at, count), weights(at, count)};
+      const Floats shifted = shifted_logits(at, count, shift);
+      Column<Floats, Floats> column = {exp_of_nonpositive(shifted),
+                                       load(counts_ + at, count) / static_cast<float>(draws_),
+                                       labels(at, count), weights(at, count)};
       largest_average = larger(result.mix(visit.average, column), largest_average);
       if (!reader_.row.gradient) return;
+      // A sample with old draws is past its first average, so only they are in the average's part.
+      column.stored = is_masked(shifted) ? Floats{} : column.stored;
       GradientOf<T> rounded[kLanes];
       store(rounded, result.gradient(visit.target, reader_.constants.scale, column), kLanes);
       for (int lane = 0; lane < count; ++lane)
@@ -197,25 +201,33 @@ void draw_row(const ColumnReader<T, kHasOptions>& reader, const OldDraws<T, kHas
   draw_from_blocks(plan, draws, classes, block_masses, mass, drawn);
 }
 
-template <typename T, bool kHasOptions>
+template <typename T>
+void visit_masked_sampled_row(SampledForward call, Constants constants, int number, RowState& state,
+                              float* workspace);
+
+template <typename T, bool kHasOptions, bool kMasks = false>
 void visit_sampled_row(const SampledForward& call, Constants constants, int number, RowState& state,
                        const Row<T>& upcoming, float* workspace) {
   const int classes = call.batch.classes, draws = call.table.draws;
   float *const exps = workspace, *const block_masses = workspace + classes + kLanes;
   const int32_t* const stored = call.table.drawn + state.sample * draws;
-  const ColumnReader<T, kHasOptions> reader = {Row<T>(call, number), call.rule.weight, constants,
-                                               false};
   const Updates& updates = call.updates;
   const LabelCheck& check = call.table.check;
   const int32_t label =
-      check.labels || updates.labels ? reader.row.checked_label(classes) : kNoLabel;
+      check.labels || updates.labels ? Row<T>(call, number).checked_label(classes) : kNoLabel;
   const Visit visit = plan_visit(call.rule, call.table.visits[state.sample],
                                  is_relabelled(last_label(check, state.sample), label));
+  const ColumnReader<T, kHasOptions> reader = {Row<T>(call, number), call.rule.weight, constants,
+                                               false};
 
-  const float shift = largest_logit(reader, classes);
+  const LogitRange range = logit_range(reader.row.logits, classes);
+  if (!kMasks && needs_masks(reader, visit, classes, range)) {
+    return visit_masked_sampled_row<T>(call, constants, number, state, workspace);
+  }
+  const float shift = range.largest;
   const OldDraws<T, kHasOptions> old(reader, stored, visit.reads_table ? draws : 0, classes);
-  RowSums<Floats> sums = gather_sums(
-      reader, visit.target, classes, shift, upcoming, exps,
+  RowSums<Floats> sums = gather_sums<kMasks>(
+      reader, visit, classes, shift, upcoming, exps,
       [=](int block, const RowSums<Floats>& own) { block_masses[block] = fold(own.exp, plus); });
   old.add_to(sums, visit.target, shift);
   const RowResult result = finish_lanes(visit.target, sums);
@@ -224,7 +236,7 @@ void visit_sampled_row(const SampledForward& call, Constants constants, int numb
   if (!result.is_finite) {
     fill_row(reader.row.gradient, classes, NAN);
   } else if (reader.row.gradient) {
-    largest_average = write_row(reader, visit, classes, result, exps);
+    largest_average = write_row<kMasks>(reader, visit, classes, shift, result, exps);
     largest_average = larger(old.write(visit, result, shift), largest_average);
   }
   report_row(call, constants, visit, result, largest_average, number, state);
@@ -241,6 +253,15 @@ void visit_sampled_row(const SampledForward& call, Constants constants, int numb
   } else {
     std::memcpy(drawn, stored, draws * sizeof *drawn);
   }
+}
+
+// Out of line, so that the other rows' loops keep their registers.
+template <typename T>
+__attribute__((noinline, flatten)) void visit_masked_sampled_row(SampledForward call,
+                                                                 Constants constants, int number,
+                                                                 RowState& state,
+                                                                 float* workspace) {
+  visit_sampled_row<T, true, true>(call, constants, number, state, Row<T>(call, number), workspace);
 }
 
 // `call` is a copy, which tells the compiler that no store to a row changes it.

@@ -84,8 +84,24 @@ constexpr auto plus = [](auto a, auto b) { return a + b; };
 inline Floats running_max(Floats values, Floats largest) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xffff, values, largest);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(values, largest);
+#elif defined(__SSE2__)
+  return _mm_max_ps(values, largest);
 #else
   return larger(values, largest);
+#endif
+}
+
+inline Floats running_min(Floats values, Floats smallest) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, values, smallest);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(values, smallest);
+#elif defined(__SSE2__)
+  return _mm_min_ps(values, smallest);
+#else
+  return smaller(values, smallest);
 #endif
 }
 

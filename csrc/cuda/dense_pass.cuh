@@ -13,18 +13,6 @@ namespace softtarget::cuda {
 // Where a chunk keeps its logits between the two sweeps, and how its gradient leaves.
 // Both classes give a thread the same classes, whatever the row's address.
 
-// An optimisation barrier. Without it the compiler keeps values derived from the thread's position,
-// such as each class's label, live from one sweep to the next, and spills registers.
-SOFTTARGET_INLINE int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-// Without it the compiler may put off a computation, and keep all its inputs live until then.
-SOFTTARGET_INLINE float computed_now(float value) {
-  return __int_as_float(opaque(__float_as_int(value)));
-}
-
 // In registers, where their exponentials then replace them. `logits` and `remaining` count from the
 // thread's first class. Past the row's end a logit is -inf.
 template <typename T, typename Tiling>
@@ -204,8 +192,9 @@ class Chunk {
     return largest;
   }
 
-  // The sums of rule.h over `logit - shift`. It must come before write().
-  SOFTTARGET_INLINE RowSums<float> exponentiate(float shift) {
+  // The sums of rule.h over `logit - shift`. It must come before write(). `lowest` is lowered to
+  // the least logit of a class that has mass.
+  SOFTTARGET_INLINE RowSums<float> exponentiate(float shift, float& lowest) {
     shift_ = shift;
     logits_.start_sweep();
     RowSums<float> sums = {};
@@ -218,9 +207,11 @@ class Chunk {
       }
       logits_.keep_exps(pack, exps);
       for_each_column(pack, offset, offset < remaining_, exps, [&](int i, auto column) {
-        sums.add(row_.visit.target, column, shifted.values[i]);
+        const float mass = sums.add(row_.visit.target, column, shifted.values[i]);
+        if (mass != 0) lowest = fminf(lowest, logits.values[i]);
       });
     });
+    lowest = computed_now(lowest);
     return sums;
   }
 
@@ -311,16 +302,28 @@ SOFTTARGET_INLINE int first_largest(const float* probabilities, int classes) {
   return argmax.reduce<Group>();
 }
 
+// Finishes the first sweep. A thread that has met a masked class with mass spoils the row's mass,
+// which tells the group without another reduction. The row then passes for one that is not finite,
+// leaves its average unwritten, and goes to sweep_masked_row.
+template <typename Group>
+SOFTTARGET_INLINE RowResult finish_sweep(const Mix& target, RowSums<float> sums,
+                                         float lowest_shifted) {
+  if (is_masked(lowest_shifted)) sums.fixed_mass = NAN;
+  return finish_in_group<Group>(target, sums);
+}
+
 // Processes one row. `max_average` is set to this thread's largest average.
 template <typename T, typename Tiling, bool kHasOptions>
 SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
   using Group = typename Tiling::Group;
   using RowChunk = Chunk<T, Tiling, kHasOptions>;
   const int first = opaque(Tiling::first_class());
+  float lowest = INFINITY;
   if constexpr (Tiling::kIsOneChunk) {
     RowChunk whole(row, first);
-    const RowSums<float> sums = whole.exponentiate(Group::max(whole.max_logit()));
-    const RowResult result = finish_in_group<Group>(row.visit.target, sums);
+    const float shift = Group::max(whole.max_logit());
+    const RowSums<float> sums = whole.exponentiate(shift, lowest);
+    const RowResult result = finish_sweep<Group>(row.visit.target, sums, lowest - shift);
     max_average = whole.write(result);
     return result;
   } else {
@@ -331,23 +334,69 @@ SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
     for (int number = last; number > 0; --number) {
       RowChunk chunk(row, first + number * Tiling::chunk_size());
       running.raise_max(fmaxf(running.max, chunk.max_logit()));
-      running.sums.add(chunk.exponentiate(running.max));
+      running.sums.add(chunk.exponentiate(running.max, lowest));
     }
     RowChunk held(row, first);
     running.raise_max(Group::max(fmaxf(running.max, held.max_logit())));
-    running.sums.add(held.exponentiate(running.max));
-    const RowResult result = finish_in_group<Group>(row.visit.target, running.sums);
+    running.sums.add(held.exponentiate(running.max, lowest));
+    const RowResult result =
+        finish_sweep<Group>(row.visit.target, running.sums, lowest - running.max);
     max_average = held.write(result);
     // Worked out again, since there was no register to keep it in.
     const int end = Tiling::last_chunk_of_warp(opaque(row.call.batch.classes));
 #pragma unroll 1
     for (int number = 1; number <= end; ++number) {
       RowChunk chunk(row, first + number * Tiling::chunk_size());
-      chunk.exponentiate(running.max);
+      chunk.exponentiate(running.max, lowest);
       max_average = fmaxf(max_average, chunk.write(result));
     }
     return result;
   }
+}
+
+// The same, class by class, with masked classes left out of the average's part of the target. Each
+// thread has the classes that it has in a Chunk.
+template <typename T, typename Tiling, bool kHasOptions>
+SOFTTARGET_INLINE RowResult sweep_masked_row(const RowView& row, float& max_average) {
+  using Group = typename Tiling::Group;
+  const Forward& call = row.call;
+  const int classes = call.batch.classes;
+  const T* const logits = static_cast<const T*>(call.batch.logits) + row.batch_offset;
+  float shift = -FLT_MAX;
+#pragma unroll 1
+  for (int at = opaque(Group::thread_rank()); at < classes; at += Group::size()) {
+    shift = fmaxf(shift, logits[at]);
+  }
+  shift = Group::max(shift);
+  const auto shifted_logit = [&](int at) { return static_cast<float>(logits[at]) - shift; };
+  const auto column_at = [&](int at, float shifted) {
+    const float* const given = kHasOptions ? call.batch.probabilities : nullptr;
+    const float label = given ? given[row.batch_offset + at] : at == row.label;
+    return Column<float, float>{__expf(shifted), row.visit.reads_table ? row.average[at] : 0,
+                                row.constants.floor + row.constants.label_scale * label,
+                                kHasOptions && call.rule.weight ? call.rule.weight[at] : 1};
+  };
+  const RowResult result = finish_in_group<Group>(
+      row.visit.target, masked_sums<Tiling>(row.visit, classes, shifted_logit, column_at));
+
+  Group::sync();  // other threads have stored NaN in this one's part of the gradient
+  auto* const gradients = static_cast<GradientOf<T>*>(call.outputs.gradient);
+  max_average = 0;
+  if (!result.is_finite) return result;
+#pragma unroll 1
+  for (int first = opaque(Tiling::first_class()); first < classes; first += Tiling::chunk_size()) {
+    Tiling::for_each_class(first, classes, [&](int at) {
+      const float shifted = shifted_logit(at);
+      const Column<float, float> column = column_at(at, shifted);
+      const float average = result.mix(row.visit.average, column);
+      max_average = fmaxf(max_average, average);
+      if (row.visit.writes_table) row.average[at] = average;
+      if (!gradients) return;
+      gradients[row.batch_offset + at] =
+          result.gradient(target_at(row.visit, shifted), row.scale, column);
+    });
+  }
+  return result;
 }
 
 // With `is_chained`, the group of a sample's first row processes all of that sample's rows in order
@@ -360,7 +409,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   const Batch& batch = call.batch;
   int row = Group::row();
   if (row >= batch.rows) return;
-  const int64_t sample = batch.samples[row];
+  int64_t sample = batch.samples[row];
   int64_t label = batch.labels ? batch.labels[row] : kNoLabel;
   const float scale = gradient_scale<Group>(call, constants, workspace);
   if (batch.labels && label == call.rule.ignore_index)
@@ -375,7 +424,8 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
 #pragma unroll 1
   while (true) {
     assert_label(batch, label);
-    const int next = is_chained ? next_row<Group>(call, workspace, row, sample) : kNoRow;
+    // Without the barrier the test is hoisted out of the loop, and takes a register.
+    const int next = opaque(is_chained) ? next_row<Group>(call, workspace, row, sample) : kNoRow;
     const int64_t start = int64_t{row} * batch.classes;
     const int32_t own_label =
         kHasOptions && check.labels && batch.probabilities
@@ -386,12 +436,21 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     float* const average = call.table.ema + sample * batch.classes;
     const RowView view = {call, constants, scale, visit, start, average, own_label};
     float max_average = 0;
-    const RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average);
+    RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average);
 
-    // Planned again, so that the sweeps need no registers for what only the rest reads.
+    // Worked out again, so that the sweeps need no registers for what only the rest reads.
+    row = opaque(row);
+    sample = batch.samples[row];
     const Visit made =
         plan_visit(call.rule, opaque(visits), is_relabelled(opaque(last_label), own_label));
-    report_visit<Group, kHasOptions>(call, workspace, row, view.label, scale, made, result,
+    if (!result.is_finite) {
+      const int64_t classes = opaque(batch.classes);
+      result =
+          sweep_masked_row<T, Tiling, kHasOptions>({call, constants, scale, made, row * classes,
+                                                    call.table.ema + sample * classes, own_label},
+                                                   max_average);
+    }
+    report_visit<Group, kHasOptions>(call, workspace, row, own_label, scale, made, result,
                                      max_average);
     if (result.is_finite) visits = made.visits_after;
     if (writes_labels && result.is_finite) {
@@ -400,7 +459,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     }
     if (next == kNoRow) break;
     row = next;
-    if (batch.labels) label = batch.labels[row];
+    label = batch.labels ? batch.labels[row] : kNoLabel;
   }
   if (call.rule.action == Action::kRead) return;
   Group::sync();  // every thread has read the count and the label before one overwrites them

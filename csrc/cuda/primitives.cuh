@@ -17,6 +17,18 @@
 
 namespace softtarget::cuda {
 
+// An optimisation barrier. Without it the compiler keeps values derived from the thread's position,
+// such as each class's label, live from one sweep to the next, and spills registers.
+SOFTTARGET_INLINE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Without it the compiler may put off a computation, and keep all its inputs live until then.
+SOFTTARGET_INLINE float computed_now(float value) {
+  return __int_as_float(opaque(__float_as_int(value)));
+}
+
 // ---- Thread groups ------------------------------------------------------------------------------
 // The threads that share one row: part of a warp, a warp, or the whole block.
 

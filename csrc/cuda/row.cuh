@@ -94,6 +94,17 @@ struct Tiling : Config {
     return warp * Config::kLanes + at / kWidth % Config::kLanes;
   }
 
+  // Calls step(class) for a thread's classes of the chunk in which its first is `first`. It is a
+  // loop, for paths that are seldom taken and must need few registers.
+  template <typename Step>
+  SOFTTARGET_INLINE static void for_each_class(int first, int classes, Step step) {
+#pragma unroll 1
+    for (unsigned item = 0; item < Config::kPerThread; ++item) {
+      const int at = first + item / kWidth * Config::kLanes * kWidth + item % kWidth;
+      if (at < classes) step(at);
+    }
+  }
+
   // Calls step(pack, its offset from the thread's first class).
   template <typename Step>
   SOFTTARGET_INLINE static void for_each_pack(Step step) {
@@ -153,6 +164,25 @@ SOFTTARGET_INLINE RowResult finish_in_group(const Mix& target, const RowSums<flo
   float all[] = {own.exp, own.fixed_mass, own.fixed_dot, own.live_mass, own.live_dot};
   Group::sum(all);
   return finish_row(target, {all[0], all[1], all[2], all[3], all[4]});
+}
+
+// This thread's sums of a row in which a masked class has mass. The sweeps cannot leave one out,
+// since they know the row's largest logit only at their end. shifted_logit(at) and column(at, that)
+// give each class. A sum for each chunk keeps small terms from rounding away.
+template <typename Tiling, typename ShiftedLogit, typename ColumnAt>
+SOFTTARGET_INLINE RowSums<float> masked_sums(const Visit& visit, int classes,
+                                             ShiftedLogit shifted_logit, ColumnAt column) {
+  RowSums<float> sums = {};
+#pragma unroll 1
+  for (int first = opaque(Tiling::first_class()); first < classes; first += Tiling::chunk_size()) {
+    RowSums<float> chunk = {};
+    Tiling::for_each_class(first, classes, [&](int at) {
+      const float shifted = shifted_logit(at);
+      chunk.add(target_at(visit, shifted), column(at, shifted), shifted);
+    });
+    sums.add(chunk);
+  }
+  return sums;
 }
 
 // ---- Argmax -------------------------------------------------------------------------------------

@@ -20,7 +20,8 @@ namespace softtarget::cuda {
 struct RowState {
   Visit visit;
   RowResult result;
-  float scale;  // of the gradient
+  float scale;       // of the gradient
+  bool needs_masks;  // see mask_label_sums
 };
 
 template <typename T>
@@ -239,6 +240,26 @@ SOFTTARGET_INLINE ThreadSums sum_row(Row& row, const SharedLayout& layout) {
   return own;
 }
 
+// A first average that starts at a smoothed label, or at probabilities, has mass outside the sparse
+// classes. If some of it is masked, this corrects the thread's sums and returns true.
+template <typename Tiling, typename Row>
+SOFTTARGET_INLINE bool mask_label_sums(const Row& row, const Visit& visit, float max_logit,
+                                       RowSums<float>& sums) {
+  if (!blends_label(visit) || !(row.probabilities() || row.constants.floor != 0)) return false;
+  bool found = false;
+  const RowSums<float> masked = masked_sums<Tiling>(
+      visit, row.classes(), [&](int at) { return row.logit(at) - max_logit; },
+      [&](int at, float shifted) {
+        const float label = row.smoothed(row.probability(at));
+        found |= is_masked(shifted) && label != 0;
+        return Column<float, typename Row::Weight>{0, 0, label, row.weight(at)};
+      });
+  if (!Tiling::Group::any(found)) return false;
+  sums.fixed_mass = masked.fixed_mass;
+  sums.fixed_dot = masked.fixed_dot;
+  return true;
+}
+
 // ---- Old draws ----------------------------------------------------------------------------------
 // Corrections at a row's old draws and its integer label: at most draws + 1 classes.
 //
@@ -288,7 +309,7 @@ class SparseClasses {
       shared_.logits[entry] = logit;
       const Column<float, typename Row::Weight> missed = {0, stored, row.one_hot(at),
                                                           row.weight(at)};
-      sums.add(visit.target, missed, logit - max_logit);
+      sums.add(target_at(visit, logit - max_logit), missed, logit - max_logit);
     }
   }
 
@@ -304,7 +325,7 @@ class SparseClasses {
       const float label = row.smoothed(row.probability(at)) + row.one_hot(at);
       const Column<float, typename Row::Weight> column = {
           writer.exp(shared_.logits[entry]), shared_.stored[entry], label, row.weight(at)};
-      writer.gradient[at] = writer.gradient_of(column);
+      writer.gradient[at] = writer.masked_gradient_of(column, shared_.logits[entry]);
       max_average = fmaxf(max_average, writer.average_of(column));
     }
     return max_average;
@@ -477,10 +498,24 @@ class GradientWriter {
     return max_average;
   }
 
+  // The same, class by class, for a row in which mask_label_sums has found masked mass.
+  SOFTTARGET_INLINE float write_masked_row() const {
+    float max_average = 0;
+#pragma unroll 1
+    for (int at = Group::thread_rank(); at < row_.classes(); at += Group::size()) {
+      const float logit = row_.logit(at);
+      const RowColumn column = {exp(logit), 0, row_.smoothed(row_.probability(at)),
+                                row_.weight(at)};
+      gradient[at] = masked_gradient_of(column, logit);
+      max_average = fmaxf(max_average, average_of(column));
+    }
+    return max_average;
+  }
+
   SOFTTARGET_INLINE float exp(float logit) const { return __expf(logit - max_logit_); }
 
-  SOFTTARGET_INLINE float gradient_of(const RowColumn& column) const {
-    return result_.gradient(visit_.target, scale_, column);
+  SOFTTARGET_INLINE float masked_gradient_of(const RowColumn& column, float logit) const {
+    return result_.gradient(target_at(visit_, logit - max_logit_), scale_, column);
   }
 
   SOFTTARGET_INLINE float average_of(const RowColumn& column) const {
@@ -545,7 +580,7 @@ class GradientWriter {
         column.weight = weights.values[i];
         max_average = fmaxf(max_average, average_of(column));
       }
-      values[i] = gradient_of(column);
+      values[i] = result_.gradient(visit_.target, scale_, column);
     }
     return round_to_pack<GradientOf<T>>(values);
   }
@@ -612,6 +647,8 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   const int32_t own_label = needs_argmax ? own.argmax.reduce<Group>() : view.label;
   const Visit visit = plan_visit(call.rule, visits, is_relabelled(last_label, own_label));
   RowSums<float> sums = own.for_target(visit.target);
+  const bool needs_masks = mask_label_sums<Tiling>(view, visit, own.running.max, sums);
+  if (Group::thread_rank() == 0) shared.state->needs_masks = needs_masks;
   sparse.add_to_sums(view, visit, own.running.max, sums);
   const RowResult result = finish_in_group<Group>(visit.target, sums);
   if (Group::thread_rank() == 0) shared.state->visit = visit, shared.state->result = result;
@@ -634,7 +671,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   Group::sync();  // the gradient may alias the logits, which other threads were still reading
   const RowState& state = *shared.state;
   const Writer writer(view, state.visit, state.result, own.running.max, state.scale);
-  float max_average = writer.write_row();
+  float max_average = state.needs_masks ? writer.write_masked_row() : writer.write_row();
   Group::sync();  // the sparse classes overwrite what other threads wrote
   max_average = fmaxf(max_average, sparse.write_gradient(view, writer));
   report_visit<Group, kHasOptions>(call, workspace, row, view.label, state.scale, state.visit,

@@ -158,7 +158,13 @@ class Problem {
 
   void make_batch(Batch& batch) {
     const size_t elements = size_t(batch.rows) * batch.classes;
-    batch.logits = allocate_rows(batch.dtype);
+    auto* const logits = static_cast<unsigned char*>(allocate_rows(batch.dtype));
+    for (int row = 0; row < batch.rows; ++row) {
+      // With this high byte a logit is below -1000 in each of the three types, and so masked.
+      const size_t at = size_t(row) * batch.row_stride + below(batch.classes);
+      if (is_one_in(3)) logits[(at + 1) * size_of(batch.dtype) - 1] = 0xe8;
+    }
+    batch.logits = logits;
     int64_t* const samples = allocate<int64_t>(batch.rows);
     for (int row = 0; row < batch.rows; ++row) samples[row] = below(table.samples);
     // The table's last row is the one with nothing behind it.
