@@ -28,7 +28,6 @@ from .reduction import (
 from .repeats import Keys, link
 from .rule import (
     FLOAT32_MAX,
-    NO_LABEL,
     NO_ROW,
     Argmax,
     Chunk,
@@ -43,6 +42,7 @@ from .rule import (
     empty_argmax,
     finish_row,
     gradient_at,
+    has_changed,
     is_set,
     kernel_batch,
     kernel_rule,
@@ -50,6 +50,7 @@ from .rule import (
     make_chunk,
     merge_argmax,
     plan_visit,
+    read_label,
     read_rows,
     reduce_argmax,
     report_changes,
@@ -84,7 +85,7 @@ class RawChunk(NamedTuple):
 def dense_rows(
     batch: KernelBatch,
     table: KernelDenseTable,
-    check: LabelCheck,  # off unless the pass records and has a target
+    check: LabelCheck,
     rule: KernelRule,
     outputs: KernelOutputs,
     links: tl.tensor,  # [2, rows]: an earlier row, the next row. Read only if the pass records
@@ -123,6 +124,7 @@ def _visit(
     """Visit one row of each of the program's samples."""
     CLASSES: tl.constexpr = TILE.classes
     BLOCK: tl.constexpr = TILE.block
+    OBSERVES: tl.constexpr = batch.labels is None and batch.probabilities is None
     columns = tl.arange(0, BLOCK)[None, :]
     if CLASSES <= BLOCK:
         raw = _load(batch, table, rows, columns, CLASSES)
@@ -130,29 +132,28 @@ def _visit(
     # from moving the loads above down to their uses.
     tl.debug_barrier()
     visits = tl.load(table.visits + rows.sample, rows.is_counted, other=0)
-    label_before = tl.full((TILE.rows, 1), NO_LABEL, tl.int32)
-    if check.is_on != 0:
-        label_before = tl.load(check.labels + rows.sample, rows.is_counted, other=NO_LABEL)
-    visit = plan_visit(rule, visits, records, batch.labels is None and batch.probabilities is None)
+    label_before = read_label(check, rows)
+    label = rows.label
+    if batch.probabilities is not None and check.is_on != 0:
+        if CLASSES <= BLOCK:
+            lanes = _candidates(raw, CLASSES)
+        else:
+            # A sweep of its own over the target, since the sums depend on whether it has changed.
+            lanes = empty_argmax(TILE.rows, BLOCK)
+            for start in range(0, CLASSES, BLOCK):
+                raw = _load(batch, table, rows, start + columns, CLASSES)
+                lanes = merge_argmax(lanes, _candidates(raw, CLASSES))
+        label = tl.broadcast_to(reduce_argmax(lanes).column, label.shape)
+    visit = plan_visit(rule, visits, has_changed(label_before, label), records, OBSERVES)
 
     largest_average = tl.full((TILE.rows, 1), 0, tl.float32)
-    argmax = empty_argmax(TILE.rows, 1)
     if CLASSES <= BLOCK:
-        if batch.probabilities is not None and check.is_on != 0:
-            argmax = merge_argmax(argmax, reduce_argmax(_candidates(raw, CLASSES)))
         chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
         result = finish_row(_sum_chunk(chunk, -FLOAT32_MAX), visit.target)
         largest_average = _write(
             table, rule, outputs, rows, visit, result, chunk, largest_average, CLASSES
         )
     else:
-        if batch.probabilities is not None and check.is_on != 0:
-            # A sweep of its own, since the two below have no registers to spare.
-            lanes = empty_argmax(TILE.rows, BLOCK)
-            for start in range(0, CLASSES, BLOCK):
-                raw = _load(batch, table, rows, start + columns, CLASSES)
-                lanes = merge_argmax(lanes, _candidates(raw, CLASSES))
-            argmax = merge_argmax(argmax, reduce_argmax(lanes))
         sums = _empty_sums(TILE.rows, BLOCK // _FOLDS)
         for start in range(0, CLASSES, BLOCK):
             raw = _load(batch, table, rows, start + columns, CLASSES)
@@ -173,8 +174,7 @@ def _visit(
     tl.debug_barrier()  # every thread has read the count and label, and written its averages
     is_recorded = records & rows.is_counted & result.is_finite
     tl.store(table.visits + rows.sample, visit.visits_after, is_recorded)
-    if check.is_on != 0:
-        label = rows.label if batch.labels is not None else argmax.column
+    if check.records != 0:
         tl.store(check.labels + rows.sample, label, is_recorded)
         report_changes(check, rows.sample, label_before, label, is_recorded)
 
@@ -378,7 +378,7 @@ def dense_pass(
         rows,
         inputs,
         KernelDenseTable(aligned_table.ema, table.visits),
-        label_check(table, record and target is not None),
+        label_check(table.labels, table.label_changes if record else None, target is not None),
         kernel_rule(rule),
         results,
         links,

@@ -171,7 +171,7 @@ def commit_rows(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     sample = _load_keys(keys, row)
     first = _find_links(keys, row, sample, OTHERS).first
-    if check.is_on != 0:
+    if check.records != 0:
         _check_labels(updates, check, row, sample, first, first != NO_ROW, sample >= 0)
     is_first = (sample >= 0) & (first == NO_ROW)
     _write(updates, table, check, row[:, None], sample[:, None], is_first[:, None], DRAWS, BLOCK)
@@ -193,7 +193,7 @@ def reserve_samples(
     previous = tl.atomic_min(
         table.visits + sample, row + _RESERVED_BY_ROW_0, is_update, sem="relaxed"
     )
-    if check.is_on != 0:
+    if check.records != 0:
         # The first row to arrive is compared with the table, and any other with the row whose
         # reservation it found. In any order of arpeer, that connects all of a sample's labels.
         peer = previous ^ _RESERVED_BY_ROW_0
@@ -257,7 +257,7 @@ def _write(
     tl.store(table.drawn + sample * DRAWS + draw, drawn, mask)
     tl.debug_barrier()  # every thread has read the sample's reservation and label
     tl.store(table.visits + sample, visits, is_first)
-    if check.is_on != 0:
+    if check.records != 0:
         label = tl.load(updates.labels + row, is_first, other=NO_LABEL)
         tl.store(check.labels + sample, label, label != NO_LABEL)
 
@@ -280,7 +280,7 @@ def commit(samples: Tensor, updates: Updates, table: SampledTensors) -> None:
         samples,
         kernel_updates(updates),
         KernelSampledTable(table.drawn, table.visits),
-        label_check(table, updates.labels is not None),
+        label_check(table.labels, table.label_changes, updates.labels is not None),
         rows,
     )
     by_pairs, write = _commit_variants(draws)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ... import _operands
-from ..._operands import Batch, Rule, TableTensors
+from ..._operands import Batch, Rule
 from ..._options import INT32_MAX
 from .variant import (
     IS_INTERPRETED,
@@ -63,6 +63,7 @@ class LabelCheck(NamedTuple):
     """A run-time flag turns it off, so a pass computes the same bits with and without it."""
 
     is_on: Int32
+    records: Int32  # whether it also writes the labels, and counts their changes
     labels: Int32s  # [samples]
     changes: Int64s  # [4]
 
@@ -89,7 +90,8 @@ class Visit(NamedTuple):
     target: Mix
     had_average: tl.tensor
     has_average: tl.tensor  # after this visit
-    writes_table: tl.tensor
+    updates_average: tl.tensor
+    writes_table: tl.tensor  # also to clear an average that is forgotten
     visits_after: tl.tensor
 
 
@@ -182,8 +184,13 @@ def smoothed_label(
 
 @triton.jit
 def plan_visit(
-    rule: KernelRule, visits: tl.tensor, records: tl.tensor, OBSERVES: tl.constexpr
+    rule: KernelRule,
+    visits: tl.tensor,
+    forgets: tl.tensor,  # the label has changed, so the sample starts anew
+    records: tl.tensor,
+    OBSERVES: tl.constexpr,
 ) -> Visit:
+    visits = tl.where(forgets, 0, visits)
     had_average = visits > rule.burn_in
     if OBSERVES:
         visits = tl.maximum(visits, rule.burn_in)
@@ -193,12 +200,13 @@ def plan_visit(
         is_due = (visits - rule.burn_in) % rule.update_every == 0
         starts_at_label = is_set(rule.starts_at_label)
     has_average = had_average | (records & (visits == rule.burn_in))
-    writes_table = records & has_average & is_due
+    updates_average = records & has_average & is_due
 
     stored = had_average.to(tl.float32)
-    label = tl.where(starts_at_label, 1 - stored, 0.0)
-    old = Mix(stored=stored, prediction=1 - stored - label, label=label)
-    beta = tl.where(writes_table, tl.load(rule.rates), 1.0)
+    fresh = has_average.to(tl.float32) - stored  # so in burn-in the average is zeros
+    label = tl.where(starts_at_label, fresh, 0.0)
+    old = Mix(stored=stored, prediction=fresh - label, label=label)
+    beta = tl.where(updates_average, tl.load(rule.rates), 1.0)
     average = Mix(
         stored=beta * old.stored,
         prediction=beta * old.prediction + (1 - beta),
@@ -217,7 +225,8 @@ def plan_visit(
         target=target,
         had_average=had_average,
         has_average=has_average,
-        writes_table=writes_table,
+        updates_average=updates_average,
+        writes_table=updates_average | (records & forgets),
         visits_after=tl.minimum(visits, _MAX_VISITS - 1) + 1,
     )
 
@@ -303,11 +312,25 @@ def reduce_argmax(lanes: Argmax) -> Argmax:
 
 
 @triton.jit
+def read_label(check: LabelCheck, rows: TileRows) -> tl.tensor:
+    """Each sample's last label, or NO_LABEL."""
+    label = tl.full(rows.sample.shape, NO_LABEL, tl.int32)
+    if check.is_on != 0:
+        label = tl.load(check.labels + rows.sample, rows.is_counted, other=NO_LABEL)
+    return label
+
+
+@triton.jit
+def has_changed(before: tl.tensor, after: tl.tensor) -> tl.tensor:
+    return (before != after) & (before != NO_LABEL) & (after != NO_LABEL)
+
+
+@triton.jit
 def report_changes(
     check: LabelCheck, sample: tl.tensor, before: tl.tensor, after: tl.tensor, mask: tl.tensor
 ) -> None:
     """Count the labels that differ from those before them. The first to be counted is described."""
-    is_changed = mask & (before != after) & (before != NO_LABEL) & (after != NO_LABEL)
+    is_changed = mask & has_changed(before, after)
     if in_any_row(is_changed):  # sharing an atomic's result costs a barrier
         changes = tl.broadcast_to(check.changes, is_changed.shape)
         count = tl.atomic_add(changes + _COUNT, 1, is_changed, sem="relaxed")
@@ -424,5 +447,7 @@ def kernel_rule(rule: Rule) -> KernelRule:
     )
 
 
-def label_check(table: TableTensors, has_labels: bool) -> LabelCheck:
-    return LabelCheck(has_labels and table.labels is not None, table.labels, table.label_changes)
+def label_check(labels: Tensor | None, changes: Tensor | None, has_labels: bool) -> LabelCheck:
+    """Without ``changes``, the table's labels are only read."""
+    is_on = has_labels and labels is not None
+    return LabelCheck(is_on, is_on and changes is not None, labels, changes)

@@ -37,6 +37,7 @@ from .rule import (
     Chunk,
     KernelBatch,
     KernelRule,
+    LabelCheck,
     Mix,
     RowResult,
     Sums,
@@ -46,15 +47,18 @@ from .rule import (
     empty_argmax,
     finish_row,
     gradient_at,
+    has_changed,
     in_any_row,
     is_below,
     is_set,
     kernel_batch,
     kernel_rule,
+    label_check,
     largest_of_rows,
     make_chunk,
     merge_argmax,
     plan_visit,
+    read_label,
     read_rows,
     reduce_argmax,
     round_to,
@@ -139,6 +143,7 @@ class GradientSums(NamedTuple):
 def sampled_rows(
     batch: KernelBatch,
     table: KernelSampledTable,
+    check: LabelCheck,  # only read
     rule: KernelRule,
     seeds: tl.tensor,  # [rows]
     updates: KernelUpdates,
@@ -151,25 +156,25 @@ def sampled_rows(
     if TILE.rows > 1:
         row += tl.arange(0, TILE.rows)[:, None]
     rows = read_rows(batch, rule, row, TILE.classes)
-    if TILE.classes <= TILE.block:
-        inputs = _load_short_row(batch, rule, rows, TILE)
-    else:
-        column = _edge_columns(TILE) + tl.full(rows.row.shape, 0, tl.int32)
-        is_class = rows.is_counted & (column < TILE.classes)
-        edges = _gather_inputs(batch, rule, rows.row, column, is_class, TILE)
+    held = _load_held_classes(batch, rule, rows, TILE)
     visits = tl.load(table.visits + rows.sample, rows.is_counted, other=0)
+    label_before = read_label(check, rows)
     seed = tl.load(seeds + rows.row, rows.is_counted, other=0)
     tl.device_assert(visits >= 0, "SoftTarget: the table is damaged: visits must not be negative")
-    visit = plan_visit(rule, visits, is_set(updates.is_wanted), OBSERVES)
+
+    # The plan needs the label, which a probability target gives only after the first sweep. In
+    # other calls that sweep comes last, and hides the latency of the sparse classes' loads.
+    label = rows.label
+    if batch.probabilities is not None:
+        sums = _sum_row(batch, rule, rows, held, TILE)
+        label = sums.label
+    forgets = has_changed(label_before, label)
+    visit = plan_visit(rule, visits, forgets, is_set(updates.is_wanted), OBSERVES)
     drawn = table.drawn + rows.sample * TILE.draws
     old = _read_old_draws(batch, rows, drawn, visit.had_average, TILE)
     sparse = _load_sparse_classes(batch, rule, rows, visit, old, TILE)
-
-    if TILE.classes <= TILE.block:
-        lanes = _lane_sums_of(batch, rule, inputs, TILE.classes)
-        sums = _total_lane_sums(batch, rule, rows, lanes, None, 0, TILE)
-    else:
-        sums = _sum_long_row(batch, rule, rows, edges, TILE)
+    if batch.probabilities is None:
+        sums = _sum_row(batch, rule, rows, held, TILE)
     result = _finish_row(rule, visit, old, sparse, sums, TILE)
 
     if updates.is_wanted != 0:
@@ -180,9 +185,9 @@ def sampled_rows(
             tl.store(updates.labels + rows.row, sums.label, is_row)
         new_draws = updates.drawn + row_offset(rows.row, TILE.draws)
         slot = tl.arange(0, TILE.slots)[None, :]
-        keeps_draws = is_recorded & ~visit.writes_table
-        tl.store(new_draws + slot, old.column, keeps_draws & (slot < TILE.draws))
-        is_drawing = is_recorded & visit.writes_table
+        keeps_draws = is_recorded & ~visit.updates_average & (slot < TILE.draws)
+        tl.store(new_draws + slot, tl.where(visit.had_average, old.column, 0), keeps_draws)
+        is_drawing = is_recorded & visit.updates_average
         if in_any_row(is_drawing):
             _write_new_draws(
                 batch, rule, rows, visit, result, old, sums, seed, new_draws, is_drawing, TILE
@@ -191,9 +196,9 @@ def sampled_rows(
     if not OBSERVES and outputs.is_wanted != 0:
         tl.debug_barrier()  # every thread has read the logits that the gradient may overwrite
         if TILE.classes <= TILE.block:
-            written = _write_short_row(batch, rule, outputs, rows, visit, result, inputs, TILE)
+            written = _write_short_row(batch, rule, outputs, rows, visit, result, held, TILE)
         else:
-            written = _write_long_row(batch, rule, outputs, rows, visit, result, edges, TILE)
+            written = _write_long_row(batch, rule, outputs, rows, visit, result, held, TILE)
         tl.debug_barrier()  # the sparse classes' values must replace the sweep's
         _finish_outputs(batch, rule, outputs, rows, visit, result, old, sparse, written, TILE)
 
@@ -425,13 +430,20 @@ def _read_window(
 
 
 @triton.jit
-def _load_short_row(
+def _load_held_classes(
     batch: KernelBatch, rule: KernelRule, rows: TileRows, TILE: tl.constexpr
 ) -> Inputs:
-    logits = batch.logits + row_offset(rows.row, TILE.stride)
-    window = _window_at(tl.cast(0, tl.int32), _shift_of(logits, TILE), TILE)
-    vectors = to_float32(_load_vectors(logits, window, rows.is_counted, TILE))
-    return _read_window(batch, rule, rows, window, vectors, float("-inf"), TILE)
+    """What stays in registers through both sweeps: a short row, or a long row's edges."""
+    if TILE.classes <= TILE.block:
+        logits = batch.logits + row_offset(rows.row, TILE.stride)
+        window = _window_at(tl.cast(0, tl.int32), _shift_of(logits, TILE), TILE)
+        vectors = to_float32(_load_vectors(logits, window, rows.is_counted, TILE))
+        held = _read_window(batch, rule, rows, window, vectors, float("-inf"), TILE)
+    else:
+        column = _edge_columns(TILE) + tl.full(rows.row.shape, 0, tl.int32)
+        is_class = rows.is_counted & (column < TILE.classes)
+        held = _gather_inputs(batch, rule, rows.row, column, is_class, TILE)
+    return held
 
 
 @triton.jit
@@ -470,6 +482,18 @@ class LaneSums(NamedTuple):
     weighted_label: tl.tensor
     positive_label: tl.tensor
     argmax: Argmax
+
+
+@triton.jit
+def _sum_row(
+    batch: KernelBatch, rule: KernelRule, rows: TileRows, held: Inputs, TILE: tl.constexpr
+) -> RowSums:
+    if TILE.classes <= TILE.block:
+        lanes = _lane_sums_of(batch, rule, held, TILE.classes)
+        sums = _total_lane_sums(batch, rule, rows, lanes, None, 0, TILE)
+    else:
+        sums = _sum_long_row(batch, rule, rows, held, TILE)
+    return sums
 
 
 @triton.jit
@@ -998,6 +1022,7 @@ def sampled_pass(
         rows,
         inputs,
         KernelSampledTable(table_rows.drawn, table_rows.visits),
+        label_check(table_rows.labels, None, target is not None),
         kernel_rule(rule),
         samples,
         kernel_updates(updates),
@@ -1028,7 +1053,12 @@ def _variant(
 ) -> Variant:
     # The kernel states the alignment of each access itself.
     types = operand_types(dtype, target_dtype, has_weight, width=1)
-    types |= {"table": KernelSampledTable, "seeds": Int64s, "updates": KernelUpdates}
+    types |= {
+        "table": KernelSampledTable,
+        "check": LabelCheck,
+        "seeds": Int64s,
+        "updates": KernelUpdates,
+    }
     only_logits = tiles.reads_only_logits(target_dtype, has_weight)
     tile = tiles.sampled_tile(classes, stride, draws, vector, only_logits, IS_INTERPRETED)
     # With more, one long row would fill a multiprocessor, which then idles at every barrier.
