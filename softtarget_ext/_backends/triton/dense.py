@@ -2,7 +2,8 @@
 
 A program takes the first rows of a few samples, then follows the links to their later rows. A row
 of one chunk is read once and stays in registers. A longer row is read twice, the second time from
-its end, which is the part most likely to be in the cache.
+its end, which is the part most likely to be in the cache. If a masked class has a share of its
+target, it is read once more in between.
 """
 
 import functools
@@ -38,11 +39,14 @@ from .rule import (
     Sums,
     TileRows,
     Visit,
+    apply_mask,
     average_at,
     empty_argmax,
     finish_row,
     gradient_at,
     has_changed,
+    in_any_row,
+    is_masked,
     is_set,
     kernel_batch,
     kernel_rule,
@@ -140,8 +144,8 @@ def _visit(
         else:
             # A sweep of its own over the target, since the sums depend on whether it has changed.
             lanes = empty_argmax(TILE.rows, BLOCK)
-            for start in range(0, CLASSES, BLOCK):
-                raw = _load(batch, table, rows, start + columns, CLASSES)
+            for first in range(0, CLASSES, BLOCK):
+                raw = _load(batch, table, rows, first + columns, CLASSES)
                 lanes = merge_argmax(lanes, _candidates(raw, CLASSES))
         label = tl.broadcast_to(reduce_argmax(lanes).column, label.shape)
     visit = plan_visit(rule, visits, has_changed(label_before, label), records, OBSERVES)
@@ -149,21 +153,27 @@ def _visit(
     largest_average = tl.full((TILE.rows, 1), 0, tl.float32)
     if CLASSES <= BLOCK:
         chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
-        result = finish_row(_sum_chunk(chunk, -FLOAT32_MAX), visit.target)
+        largest = tl.maximum(tl.max(chunk.logits, 1, keep_dims=True), -FLOAT32_MAX)
+        if not OBSERVES:  # in registers, this is as cheap as finding out whether it is needed
+            chunk = apply_mask(visit, chunk, largest)
+        result = finish_row(_sum_chunk(chunk, largest), visit.target)
         largest_average = _write(
             table, rule, outputs, rows, visit, result, chunk, largest_average, CLASSES
         )
     else:
-        sums = _empty_sums(TILE.rows, BLOCK // _FOLDS)
-        for start in range(0, CLASSES, BLOCK):
+        sums, lowest = _sum_long_row(batch, table, rule, rows, visit, TILE)
+        has_masked = rows.is_counted & is_masked(lowest, sums.largest)
+        masks = False if OBSERVES else in_any_row(has_masked)
+        if masks:
+            sums = _sum_with_mask(batch, table, rule, rows, visit, sums, has_masked, TILE)
+        result = finish_row(sums, visit.target)
+        start = (_hidden_zero(rows) + (CLASSES - 1) // BLOCK + 1) * BLOCK
+        while start > 0:
+            start -= BLOCK
             raw = _load(batch, table, rows, start + columns, CLASSES)
             chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
-            sums = _merge_sums(sums, _sum_chunk(_folded(chunk), sums.largest))
-        result = finish_row(_total_sums(sums), visit.target)
-        for done in range(0, CLASSES, BLOCK):
-            start = (CLASSES - 1) // BLOCK * BLOCK - done
-            raw = _load(batch, table, rows, start + columns, CLASSES)
-            chunk = _to_chunk(batch, rule, rows, visit, raw, CLASSES)
+            if masks:
+                chunk = apply_mask(visit, chunk, result.largest)
             largest_average = _write(
                 table, rule, outputs, rows, visit, result, chunk, largest_average, CLASSES
             )
@@ -229,6 +239,73 @@ def _to_chunk(
 
 
 @triton.jit
+def _sum_long_row(
+    batch: KernelBatch,
+    table: KernelDenseTable,
+    rule: KernelRule,
+    rows: TileRows,
+    visit: Visit,
+    TILE: tl.constexpr,
+) -> tuple[Sums, tl.tensor]:
+    """The sums, and the lowest logit of a class that has a fixed part in the target."""
+    lanes = _empty_sums(TILE.rows, TILE.block // _FOLDS)
+    lowest = tl.full(lanes.exp.shape, FLOAT32_MAX, tl.float32)
+    start = (_hidden_zero(rows) - 1) * TILE.block
+    while start < TILE.classes - TILE.block:
+        start += TILE.block
+        raw = _load(batch, table, rows, start + tl.arange(0, TILE.block)[None, :], TILE.classes)
+        folded = _folded(_to_chunk(batch, rule, rows, visit, raw, TILE.classes))
+        with_mass = tl.where(folded.fixed_target != 0, folded.logits, FLOAT32_MAX)
+        lowest = tl.minimum(lowest, tl.min(with_mass, 1, keep_dims=True))
+        shift = tl.maximum(tl.max(folded.logits, 1, keep_dims=True), lanes.largest)
+        lanes = _merge_sums(lanes, _sum_chunk(folded, shift))
+    lowest = tl.reshape(lowest, (TILE.rows, TILE.block // _FOLDS))
+    return _total_sums(lanes), tl.min(lowest, 1, keep_dims=True)
+
+
+@triton.jit
+def _sum_with_mask(
+    batch: KernelBatch,
+    table: KernelDenseTable,
+    rule: KernelRule,
+    rows: TileRows,
+    visit: Visit,
+    sums: Sums,
+    has_masked: tl.tensor,
+    TILE: tl.constexpr,
+) -> Sums:
+    """Sum the fixed part again. The first sweep could not mask, not knowing the largest logit."""
+    mass = tl.full((TILE.rows, TILE.block), 0, tl.float32)
+    dot = mass
+    start = (_hidden_zero(rows) - 1) * TILE.block
+    while start < TILE.classes - TILE.block:
+        start += TILE.block
+        raw = _load(batch, table, rows, start + tl.arange(0, TILE.block)[None, :], TILE.classes)
+        chunk = _to_chunk(batch, rule, rows, visit, raw, TILE.classes)
+        target = apply_mask(visit, chunk, sums.largest).fixed_target
+        mass += target
+        dot += weighted(target, chunk.logits - sums.largest)
+    return Sums(
+        largest=sums.largest,
+        exp=sums.exp,
+        fixed_mass=tl.where(has_masked, tl.sum(mass, 1, keep_dims=True), sums.fixed_mass),
+        fixed_dot=tl.where(has_masked, tl.sum(dot, 1, keep_dims=True), sums.fixed_dot),
+        live_mass=sums.live_mass,
+        live_dot=sums.live_dot,
+    )
+
+
+@triton.jit
+def _hidden_zero(rows: TileRows) -> tl.tensor:
+    """0, since the tile has a row, for a sweep's bound that the compiler must not know.
+
+    It would hoist the addresses of every sweep out of the loop over a sample's rows, and keep them
+    all in registers: up to twice as many on NVIDIA GPUs, and spills on AMD's.
+    """
+    return tl.minimum(tl.max(rows.row), 0)
+
+
+@triton.jit
 def _folded(chunk: Chunk) -> Chunk:
     """What the sums need of a chunk, as [rows, folds, lanes]."""
     SHAPE: tl.constexpr = (chunk.logits.shape[0], _FOLDS, chunk.logits.shape[1] // _FOLDS)
@@ -238,6 +315,7 @@ def _folded(chunk: Chunk) -> Chunk:
     return Chunk(
         column=chunk.column,
         logits=tl.reshape(chunk.logits, SHAPE),
+        label=chunk.label,
         fixed_average=chunk.fixed_average,
         fixed_target=tl.reshape(chunk.fixed_target, SHAPE),
         weight=weight,
@@ -255,9 +333,8 @@ def _empty_sums(ROWS: tl.constexpr, LANES: tl.constexpr) -> Sums:
 
 
 @triton.jit
-def _sum_chunk(chunk: Chunk, least_shift: tl.tensor) -> Sums:
-    """The sums along axis 1, shifted by the largest logit or by ``least_shift`` if that is more."""
-    largest = tl.maximum(tl.max(chunk.logits, 1, keep_dims=True), least_shift)
+def _sum_chunk(chunk: Chunk, largest: tl.tensor) -> Sums:
+    """The sums along axis 1. ``largest`` is at least each logit that is summed, and not -inf."""
     shifted = chunk.logits - largest
     # The dot products go first, to free the registers of the shifted logits.
     fixed_dot = tl.sum(weighted(chunk.fixed_target, shifted), 1, keep_dims=True)
@@ -403,4 +480,13 @@ def _variant(
         "records": Int32,
     }
     tile = tiles.dense_tile(classes, IS_INTERPRETED)
-    return Variant(dense_rows, types, {"TILE": tile}, warps=tile.warps, rows=tile.rows)
+    # Left alone, ptxas may take so many registers that a multiprocessor holds half as many rows.
+    is_limited = classes > tile.block and tiles.reads_only_logits(target_dtype, has_weight)
+    return Variant(
+        dense_rows,
+        types,
+        {"TILE": tile},
+        warps=tile.warps,
+        rows=tile.rows,
+        registers=128 if is_limited else None,
+    )

@@ -30,6 +30,7 @@ NO_LABEL = tl.constexpr(_operands.NO_LABEL)
 NO_CLASS = tl.constexpr(INT32_MAX)  # larger than any class
 FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 
+_MASK_GAP = tl.constexpr(1000.0)
 _MAX_VISITS = tl.constexpr(INT32_MAX)
 _IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
 # The entries of a table's label_changes.
@@ -73,7 +74,7 @@ class TileRows(NamedTuple):
 
     row: tl.tensor  # NO_ROW where the tile has no row
     sample: tl.tensor
-    label: tl.tensor  # 0 if the batch has no integer labels
+    label: tl.tensor  # NO_LABEL if the batch has no integer labels
     is_counted: tl.tensor  # not ignored, and of a sample in the table
 
 
@@ -88,6 +89,7 @@ class Mix(NamedTuple):
 class Visit(NamedTuple):
     average: Mix  # the sample's average after this visit
     target: Mix
+    masked_label: tl.tensor  # the label's coefficient at a masked class, which has no other
     had_average: tl.tensor
     has_average: tl.tensor  # after this visit
     updates_average: tl.tensor
@@ -104,6 +106,7 @@ class Chunk(NamedTuple):
 
     column: tl.tensor
     logits: tl.tensor
+    label: tl.tensor  # smoothed
     fixed_average: tl.tensor
     fixed_target: tl.tensor  # times the weight
     weight: tl.tensor
@@ -145,7 +148,7 @@ def read_rows(
     """Asserts that the rows' samples and labels are in range."""
     is_row = row < batch.num_rows
     sample = tl.load(batch.samples + row, is_row, other=0)
-    label = tl.full(row.shape, 0, tl.int64)
+    label = tl.full(row.shape, NO_LABEL, tl.int64)
     is_counted = is_row
     if batch.labels is not None:
         label = tl.load(batch.labels + row, is_row, other=0)
@@ -223,6 +226,7 @@ def plan_visit(
     return Visit(
         average=average,
         target=target,
+        masked_label=1 - gamma,
         had_average=had_average,
         has_average=has_average,
         updates_average=updates_average,
@@ -243,9 +247,30 @@ def make_chunk(
     return Chunk(
         column=column,
         logits=logits,
+        label=label,
         fixed_average=tl.fma(visit.average.stored, stored, visit.average.label * label),
         fixed_target=tl.fma(visit.target.stored, stored, visit.target.label * label) * weight,
         weight=weight,
+    )
+
+
+@triton.jit
+def is_masked(logits: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """Whether a class is so far below the row's largest logit that it counts as masked out."""
+    return logits - largest < -_MASK_GAP
+
+
+@triton.jit
+def apply_mask(visit: Visit, chunk: Chunk, largest: tl.tensor) -> Chunk:
+    """Take the average's part out of the target of masked classes. Their live part is 0 already."""
+    label_part = visit.masked_label * chunk.label * chunk.weight
+    return Chunk(
+        column=chunk.column,
+        logits=chunk.logits,
+        label=chunk.label,
+        fixed_average=chunk.fixed_average,
+        fixed_target=tl.where(is_masked(chunk.logits, largest), label_part, chunk.fixed_target),
+        weight=chunk.weight,
     )
 
 

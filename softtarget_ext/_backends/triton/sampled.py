@@ -43,6 +43,7 @@ from .rule import (
     Sums,
     TileRows,
     Visit,
+    apply_mask,
     average_at,
     empty_argmax,
     finish_row,
@@ -50,6 +51,7 @@ from .rule import (
     has_changed,
     in_any_row,
     is_below,
+    is_masked,
     is_set,
     kernel_batch,
     kernel_rule,
@@ -175,7 +177,17 @@ def sampled_rows(
     sparse = _load_sparse_classes(batch, rule, rows, visit, old, TILE)
     if batch.probabilities is None:
         sums = _sum_row(batch, rule, rows, held, TILE)
-    result = _finish_row(rule, visit, old, sparse, sums, TILE)
+    sparse = apply_mask(visit, sparse, sums.largest)
+    # The sweeps' part of the target comes from the average only when that starts at the label.
+    masks_sweep = rows.is_counted & (visit.target.label != visit.masked_label)
+    if batch.probabilities is None:
+        masks_sweep &= tl.full(rows.row.shape, rule.label_smoothing, tl.float32) != 0
+    swept_mass = visit.target.label * sums.weighted_label
+    if not OBSERVES and in_any_row(masks_sweep):
+        kept, masked = _split_label(batch, rule, rows, masks_sweep, sums.largest, TILE)
+        mass = visit.target.label * kept + visit.masked_label * masked
+        swept_mass = tl.where(masked != 0, mass, swept_mass)
+    result = _finish_row(rule, visit, old, sparse, sums, swept_mass, TILE)
 
     if updates.is_wanted != 0:
         is_recorded = rows.is_counted & result.is_finite
@@ -195,10 +207,10 @@ def sampled_rows(
 
     if not OBSERVES and outputs.is_wanted != 0:
         tl.debug_barrier()  # every thread has read the logits that the gradient may overwrite
-        if TILE.classes <= TILE.block:
-            written = _write_short_row(batch, rule, outputs, rows, visit, result, held, TILE)
+        if in_any_row(masks_sweep):  # a copy of the loop, so that other rows do not pay for it
+            written = _write_row(batch, rule, outputs, rows, visit, result, held, True, TILE)
         else:
-            written = _write_long_row(batch, rule, outputs, rows, visit, result, held, TILE)
+            written = _write_row(batch, rule, outputs, rows, visit, result, held, False, TILE)
         tl.debug_barrier()  # the sparse classes' values must replace the sweep's
         _finish_outputs(batch, rule, outputs, rows, visit, result, old, sparse, written, TILE)
 
@@ -268,17 +280,20 @@ def _finish_row(
     old: OldDraws,
     sparse: Chunk,
     sums: RowSums,
+    swept_mass: tl.tensor,  # of the target's fixed part, but for the sparse classes' shares
     TILE: tl.constexpr,
 ) -> RowResult:
     """The loss lacks the second sweep's dot product."""
     # Each slot adds its own share of the target, so a class that fills several adds up correctly.
-    share = tl.where(old.is_draw, visit.target.stored / TILE.draws, 0.0)
-    share = tl.where(old.is_label, visit.target.label * (1 - rule.label_smoothing), share)
+    is_out = is_masked(sparse.logits, sums.largest)
+    share = tl.where(old.is_draw & ~is_out, visit.target.stored / TILE.draws, 0.0)
+    of_label = tl.where(is_out, visit.masked_label, visit.target.label)
+    share = tl.where(old.is_label, of_label * (1 - rule.label_smoothing), share)
     share *= sparse.weight
     row_sums = Sums(
         largest=sums.largest,
         exp=sums.exp,
-        fixed_mass=row_sum(share) + visit.target.label * sums.weighted_label,
+        fixed_mass=row_sum(share) + swept_mass,
         fixed_dot=row_sum(weighted(share, sparse.logits - sums.largest)),
         live_mass=sums.weighted_exp,
         live_dot=0.0,
@@ -665,6 +680,30 @@ def _label_in_lanes(
 
 
 @triton.jit
+def _split_label(
+    batch: KernelBatch,
+    rule: KernelRule,
+    rows: TileRows,
+    mask: tl.tensor,
+    largest: tl.tensor,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """``RowSums.weighted_label`` over the classes that are not masked, and over those that are."""
+    STEP: tl.constexpr = min(TILE.block, 1024)
+    kept = tl.full((TILE.rows, STEP), 0, tl.float32)
+    masked = kept
+    for start in range(0, TILE.classes, STEP):
+        column = start + tl.arange(0, STEP)[None, :]
+        is_class = mask & (column < TILE.classes)
+        inputs = _gather_inputs(batch, rule, rows.row, column, is_class, TILE)
+        label = inputs.weight * _label_without_one_hot(batch, rule, inputs, TILE.classes)
+        is_out = is_masked(inputs.logits, largest)
+        kept += tl.where(is_class & ~is_out, label, 0.0)
+        masked += tl.where(is_class & is_out, label, 0.0)
+    return _exact_row_sum(kept), _exact_row_sum(masked)
+
+
+@triton.jit
 def _exact_row_sum(values: tl.tensor, BOUND: tl.constexpr = None) -> tl.tensor:
     """A fixed-point sum of at most 2**14 values a row, which has the same bits in any order.
 
@@ -691,72 +730,55 @@ def _exp_of(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _write_short_row(
+def _write_row(
     batch: KernelBatch,
     rule: KernelRule,
     outputs: KernelOutputs,
     rows: TileRows,
     visit: Visit,
     result: RowResult,
-    inputs: Inputs,
-    TILE: tl.constexpr,
-) -> GradientSums:
-    gradient = outputs.gradient + row_offset(rows.row, TILE.stride)
-    window = _window_at(tl.cast(0, tl.int32), _shift_of(gradient, TILE), TILE)
-    values, lanes = _differentiate(
-        batch, rule, outputs, rows, visit, result, inputs, _empty_gradient_sums(inputs.logits), TILE
-    )
-    _store_vectors(gradient, window, rows.row != NO_ROW, values, TILE)
-    return GradientSums(
-        dot=_exact_row_sum(tl.where(inputs.is_class, lanes.dot, 0.0)),
-        largest_average=row_max(lanes.largest_average),
-    )
-
-
-@triton.jit
-def _write_long_row(
-    batch: KernelBatch,
-    rule: KernelRule,
-    outputs: KernelOutputs,
-    rows: TileRows,
-    visit: Visit,
-    result: RowResult,
-    edges: Inputs,
+    held: Inputs,
+    MASKS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> GradientSums:
     logits = batch.logits + row_offset(rows.row, TILE.stride)
     gradient = outputs.gradient + row_offset(rows.row, TILE.stride)
     is_row = rows.row != NO_ROW
     shift = _shift_of(logits, TILE)
-    lanes = _empty_gradient_sums(tl.full((TILE.rows, TILE.block), 0, tl.float32))
-    start = (largest_of_rows(shift) + (TILE.classes - TILE.edge - 1)) // TILE.block * TILE.block
-    vectors = to_float32(
-        _load_vectors(logits, _window_at(start, shift, TILE), rows.is_counted, TILE)
-    )
-    while start >= 0:
-        following = _window_at(start - TILE.block, shift, TILE)
-        ahead = _load_vectors(logits, following, rows.is_counted, TILE)
+    if TILE.classes > TILE.block:
+        lanes = _empty_gradient_sums(tl.full((TILE.rows, TILE.block), 0, tl.float32))
+        last = largest_of_rows(shift) + (TILE.classes - TILE.edge - 1)
+        start = last // TILE.block * TILE.block
         window = _window_at(start, shift, TILE)
-        # Lanes outside the body take the largest logit, so they add 0 to the dot with no mask.
-        inputs = _read_window(batch, rule, rows, window, vectors, result.largest, TILE)
-        values, lanes = _differentiate(
-            batch, rule, outputs, rows, visit, result, inputs, lanes, TILE
-        )
-        _store_vectors(gradient, window, is_row, values, TILE)
-        vectors = to_float32(ahead)
-        start -= TILE.block
+        vectors = to_float32(_load_vectors(logits, window, rows.is_counted, TILE))
+        while start >= 0:
+            following = _window_at(start - TILE.block, shift, TILE)
+            ahead = _load_vectors(logits, following, rows.is_counted, TILE)
+            current = _window_at(start, shift, TILE)
+            # Lanes outside the body take the largest logit, so they add 0 to the dot with no mask.
+            inputs = _read_window(batch, rule, rows, current, vectors, result.largest, TILE)
+            body, lanes = _differentiate(
+                batch, rule, outputs, rows, visit, result, inputs, lanes, MASKS, TILE
+            )
+            _store_vectors(gradient, current, is_row, body, TILE)
+            vectors = to_float32(ahead)
+            start -= TILE.block
 
-    values, at_edges = _differentiate(
-        batch, rule, outputs, rows, visit, result, edges, _empty_gradient_sums(edges.logits), TILE
+    empty = _empty_gradient_sums(held.logits)
+    values, of_held = _differentiate(
+        batch, rule, outputs, rows, visit, result, held, empty, MASKS, TILE
     )
-    tl.debug_barrier()  # the edges' values must replace any that the vectors put there
-    store_float(gradient + edges.column, values, is_row)
-    return GradientSums(
-        dot=_exact_row_sum(lanes.dot) + row_sum(at_edges.dot),
-        largest_average=tl.maximum(
-            row_max(lanes.largest_average), row_max(at_edges.largest_average)
-        ),
-    )
+    if TILE.classes > TILE.block:
+        tl.debug_barrier()  # the edges' values must replace any that the vectors put there
+        store_float(gradient + held.column, values, is_row)
+        dot = _exact_row_sum(lanes.dot) + row_sum(of_held.dot)
+        largest = tl.maximum(row_max(lanes.largest_average), row_max(of_held.largest_average))
+    else:
+        window = _window_at(tl.cast(0, tl.int32), shift, TILE)
+        _store_vectors(gradient, window, is_row, values, TILE)
+        dot = _exact_row_sum(tl.where(held.is_class, of_held.dot, 0.0))
+        largest = row_max(of_held.largest_average)
+    return GradientSums(dot=dot, largest_average=largest)
 
 
 @triton.jit
@@ -775,11 +797,14 @@ def _differentiate(
     result: RowResult,
     inputs: Inputs,
     lanes: GradientSums,
+    MASKS: tl.constexpr,  # whether masked classes may have a share of the average
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, GradientSums]:
     """The gradient at ``inputs``, and ``lanes`` with those classes added."""
     label = _label_without_one_hot(batch, rule, inputs, TILE.classes)
     chunk = make_chunk(visit, inputs.column, inputs.logits, 0.0, label, inputs.weight)
+    if MASKS:
+        chunk = apply_mask(visit, chunk, result.largest)
     shifted = inputs.logits - result.largest
     exp = _exp_of(shifted)
     live = visit.target.prediction * result.inverse_sum * chunk.weight

@@ -178,7 +178,7 @@ def read_without_spills(builds, folder):
     ("case", "architecture"),
     sweep_except(
         list(itertools.product(CASES, NVIDIA)),
-        {(10, "sm_80"), (1000, "sm_90"), (4094, "sm_100"), (21_841, "sm_90"), (250_000, "sm_80")},
+        {(10, "sm_80"), (1000, "sm_90"), (4094, "sm_100"), (21_841, "sm_90"), (8192, "sm_80")},
     ),
     ids=case_id,
 )
@@ -196,6 +196,8 @@ def test_nvidia_code(compiler, case, architecture, tmp_path):
         check_every_tensor_is_loaded_four_classes_at_a_time(case, dense)
     if case.classes > dense.constants["TILE"].block:
         check_threads_sum_a_long_row_on_their_own(case, dense)
+        if case.target == "labels" and not case.has_weight:
+            assert functions["dense_rows"].registers <= 128, "four programs must fit at once"
     if case.target != "none" and case.classes > 16:  # shorter rows leave a thread fewer classes
         assert 128 in functions["scale_rows"].access_bits("LDG")
         # A float16 result is written from a float32 gradient, four classes at a time.
@@ -203,7 +205,7 @@ def test_nvidia_code(compiler, case, architecture, tmp_path):
 
 
 def check_threads_sum_a_long_row_on_their_own(case, dense):
-    """The sweep for the sums, and that for a probability target's label, exchange nothing."""
+    """The sweeps for the sums, for masked classes and for a probability target's label."""
     _, *blocks = re.split(r"^(\$L__BB\w+):", dense.assembly, flags=re.MULTILINE)
     loops = [
         code[: code.index(f"{label};")]
@@ -211,7 +213,7 @@ def check_threads_sum_a_long_row_on_their_own(case, dense):
         if f"{label};" in code
     ]
     sweeps = [code for code in loops if "ld.global" in code and "st.global" not in code]
-    assert len(sweeps) == 1 + (case.target == "probabilities")
+    assert len(sweeps) == 2 + (case.target == "probabilities")
     assert not any(re.search(r"shfl\.|redux\.|bar\.sync", code) for code in sweeps)
 
 
@@ -220,7 +222,7 @@ def check_every_tensor_is_loaded_four_classes_at_a_time(case, dense):
     classes, rows, block = tile.classes, tile.rows, tile.block
     tensors = 2 + (case.target == "probabilities") + case.has_weight
     loads_per_chunk = tensors * rows * block // (4 * 32 * dense.warps)
-    sweeps = 1 if classes <= block else 2
+    sweeps = 1 if classes <= block else 3  # one of them only for a row with a masked class
     assert len(re.findall(r"ld\.global\.v[24]\.", dense.assembly)) == sweeps * loads_per_chunk
 
 
@@ -250,10 +252,10 @@ def test_sampled_nvidia_code(compiler, case, architecture, tmp_path):
 
 def check_both_sweeps_are_wide(sampled, code):
     assert code.registers * 32 * sampled.warps <= 65_536 // 2, "two programs must fit at once"
-    # Each sweep loads its first window, and then one in its loop.
+    # Each sweep loads its first window, and then one in its loop. The second has a copy that masks.
     accesses_per_window = sampled.constants["TILE"].block // (8 * 32 * sampled.warps)
-    assert sampled.assembly.count("ld.global.v4.") == 2 * 2 * accesses_per_window
-    assert sampled.assembly.count("st.global.cs.v4.") == accesses_per_window
+    assert sampled.assembly.count("ld.global.v4.") == 3 * 2 * accesses_per_window
+    assert sampled.assembly.count("st.global.cs.v4.") == 2 * accesses_per_window
 
 
 def test_padded_rows_of_an_odd_vocabulary_take_wide_accesses(compiler, tmp_path):
