@@ -133,6 +133,8 @@ def may_be_loading() -> bool:
     """Whether ``state_dict`` is called by a function that calls it in order to load."""
     loaders = "torch.distributed.checkpoint.state_dict.", "safetensors.torch.load_model"
     return is_in_distributed_load() or _is_called_from(*loaders)
+
+
 def _watch_joins() -> list[Join]:
     """The ``Join`` blocks that are running. Nothing in torch shows them to code inside one."""
     running: list[Join] = []

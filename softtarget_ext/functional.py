@@ -13,7 +13,7 @@ from ._ops.loss import (
     shaped_as_rows,
     soft_target_loss,
 )
-from ._options import Options, checked_fraction, make_options
+from ._options import Options, checked_flag, checked_fraction, make_options
 
 __all__ = ["sampled_soft_target_cross_entropy", "soft_target_cross_entropy"]
 
@@ -133,7 +133,7 @@ def _loss(
         return only_for_evaluation(plain_cross_entropy(input, target, weight, options))
     batch = to_batch(input, target, index)
     loss = soft_target_loss(
-        batch, LocalTable(table), rule, bool(record), result_dtype(input, target)
+        batch, LocalTable(table), rule, checked_flag("record", record), result_dtype(input, target)
     )
     return shaped_as_rows(loss, input)
 

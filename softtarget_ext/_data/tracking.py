@@ -31,7 +31,7 @@ from torch.utils.data import (
 
 from .. import _compat
 from .._checks import refuse_recomputation
-from .._ranks.exchange import Collectives
+from .._ranks.exchange import count_calls
 from .collation import (
     ROWS_CHANGED,
     Collate,
@@ -236,7 +236,7 @@ class Tracker:
         group: Any = criterion.process_group or dist.group.WORLD
         # Ranks agree on the number of the coming call, whichever criteria each has tracked.
         # The store may outlive a job that torchrun restarts.
-        call = Collectives(group, torch.device("cpu"))._progress.calls
+        call = count_calls(group)
         key = f"softtarget/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{call}"
         store, ours = group.get_group_store(), _describe_data(loader) | {"rank": dist.get_rank()}
         first = json.loads(store.compare_set(key, "", json.dumps(ours)))

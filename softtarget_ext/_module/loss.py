@@ -282,7 +282,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             check_is_tensor("target", target)
             loss = plain_cross_entropy(input, target, self.weight, self._options)
             return self._after_evaluation(loss, target, index, tracked_batch)
-        records = bool(record) and self._options.online
+        records = checked_flag("record", record) and self._options.online
         loss = self._with_table(self._loss, input, records, input, target, index, records)
         self._after_training(records, target, index, tracked_batch)
         return shaped_as_rows(loss, input)
@@ -338,7 +338,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             loss = plain_linear_loss(head, to_labels(target, input), self.weight, options)
             loss = self._after_evaluation(loss, target, index, tracked_batch)
         else:
-            records = bool(record) and options.online
+            records = checked_flag("record", record) and options.online
             loss = self._with_table(
                 self._linear_loss, input, records, operands, target, index, records
             )

@@ -310,6 +310,11 @@ class _Progress:
 _PROGRESS: "weakref.WeakKeyDictionary[Any, _Progress]" = weakref.WeakKeyDictionary()
 
 
+def count_calls(group: "dist.ProcessGroup") -> int:
+    """How many collective calls the group has begun. Between calls, ranks agree on it."""
+    return _PROGRESS.get(group, _Progress()).calls
+
+
 class Collectives:
     """The collectives of one call. Call :meth:`finish` after the last that other ranks expect."""
 
