@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "operands.h"
 #include "tensor_view.h"
@@ -54,6 +55,15 @@ class Reader {
     const TensorView view = matching(tensor, type, shape);
     require(view.is_contiguous() && is_in_memory(tensor, view));
     return view.address<T>();
+  }
+
+  // A dense table's visits, and how many int32 apart they are: int64 words, the view of their low
+  // halves, or contiguous int32.
+  std::pair<int32_t*, int> visits(py::handle tensor, ElementType type, int64_t samples) const {
+    const TensorView view = matching(tensor, type, {samples});
+    const bool is_of_words = type == kInt32 && !view.is_contiguous() && view.strides[0] == 2;
+    require((view.is_contiguous() || is_of_words) && is_in_memory(tensor, view));
+    return {view.address<int32_t>(), type == kInt64 || is_of_words ? 2 : 1};
   }
 
   // A matrix with the shape and the row stride of the first tensor.
@@ -150,12 +160,11 @@ inline int32_t* labels(const Reader& read, py::handle from, int64_t count) {
   return labels.is_none() ? nullptr : read.own<int32_t>(labels, kInt32, {count});
 }
 
-inline LabelCheck label_check(const Reader& read, py::handle table, int64_t samples) {
-  LabelCheck to = {labels(read, table, samples), nullptr};
+inline LabelChanges* label_changes(const Reader& read, py::handle table, bool has_labels) {
   const py::object changes = SOFTTARGET_FIELD(table, label_changes);
-  require(changes.is_none() || to.labels);
-  if (!changes.is_none()) to.changes = read.own<LabelChanges>(changes, kInt64, {4});
-  return to;
+  if (changes.is_none()) return nullptr;
+  require(has_labels);
+  return read.own<LabelChanges>(changes, kInt64, {4});
 }
 
 // Of SampledTensors or TableRows, for a call of so many rows. The caller adds the label check.
@@ -190,9 +199,17 @@ inline DenseForward dense_pass(py::handle batch, py::handle table, py::handle ru
   require(read.first.is_contiguous() && view.dimensions == 2 && view.shape[0] > 0);
   require(SOFTTARGET_FIELD(ema, requires_grad).ptr() == Py_False);
   const int64_t samples = view.shape[0];
+  const py::object given = SOFTTARGET_FIELD(table, visits);
+  const bool are_words = view_of(given).type == kInt64;
+  const auto [visits, stride] = read.visits(given, are_words ? kInt64 : kInt32, samples);
+  const bool has_labels =
+      are_words && SOFTTARGET_FIELD(SOFTTARGET_FIELD(rule, options), check_labels).cast<bool>();
   to.table = {read.given<float>(ema, kFloat32, {samples, to.batch.classes}),
-              read.given<int32_t>(SOFTTARGET_FIELD(table, visits), kInt32, {samples}), samples,
-              label_check(read, table, samples)};
+              visits,
+              samples,
+              stride,
+              has_labels,
+              label_changes(read, table, has_labels)};
   return to;
 }
 
@@ -216,7 +233,8 @@ inline Commit commit(py::handle samples, py::handle pending, py::handle table) {
   to.rows = static_cast<int>(read.first.shape[0]);
   to.samples = read.own<int64_t>(samples, kInt64, {to.rows});
   to.table = draws_and_visits(read, table, to.rows);
-  to.table.check = label_check(read, table, to.table.samples);
+  int32_t* const last_labels = labels(read, table, to.table.samples);
+  to.table.check = {last_labels, label_changes(read, table, last_labels != nullptr)};
   to.updates = updates(read, pending, to.rows, to.table.draws);
   return to;
 }

@@ -67,11 +67,15 @@ struct LabelCheck {
   LabelChanges* changes;
 };
 
+// With `has_labels`, each count of visits is followed by the sample's last label + 1, and so one
+// cache line holds both. Without `changes`, the labels are only read.
 struct DenseTable {
   float* ema;       // [samples, classes]
-  int32_t* visits;  // [samples]
+  int32_t* visits;  // [samples], `stride` apart
   int64_t samples;
-  LabelCheck check;
+  int stride;  // 1 or 2
+  bool has_labels;
+  LabelChanges* changes;
 };
 
 struct DenseForward : Forward {

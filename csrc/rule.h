@@ -226,12 +226,25 @@ SOFTTARGET_INLINE bool is_first_change(LabelChanges& changes) {
 }
 
 // Reports a sample whose label is not the one that it had. Any number of threads may call it.
-SOFTTARGET_INLINE void compare_labels(const LabelCheck& check, int64_t sample, int32_t before,
+SOFTTARGET_INLINE void compare_labels(LabelChanges& changes, int64_t sample, int32_t before,
                                       int32_t after) {
-  if (!is_relabelled(before, after) || !is_first_change(*check.changes)) return;
-  check.changes->sample = sample;
-  check.changes->before = before;
-  check.changes->after = after;
+  if (!is_relabelled(before, after) || !is_first_change(changes)) return;
+  changes.sample = sample;
+  changes.before = before;
+  changes.after = after;
+}
+
+SOFTTARGET_INLINE int32_t& visits_of(const DenseTable& table, int64_t sample) {
+  return table.visits[sample * table.stride];
+}
+
+SOFTTARGET_INLINE int32_t last_label(const DenseTable& table, int64_t sample) {
+  if (!table.has_labels) return kNoLabel;
+  return static_cast<int32_t>(static_cast<uint32_t>(table.visits[2 * sample + 1]) - 1);
+}
+
+SOFTTARGET_INLINE void store_label(const DenseTable& table, int64_t sample, int32_t label) {
+  table.visits[2 * sample + 1] = static_cast<int32_t>(static_cast<uint32_t>(label) + 1);
 }
 
 // ---- Repeated samples ---------------------------------------------------------------------------

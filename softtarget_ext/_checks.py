@@ -82,11 +82,12 @@ def check_operands(
     device = logits.device
     if isinstance(table, DenseTensors):
         num_samples = _check_ema(table.ema, classes, device)
+        _check_dense_counts(table, num_samples, rule.options, device)
     else:
         num_samples = _check_drawn(table.drawn, rows, device)
         if classes == 0:
             raise ValueError("input has 0 classes, and must have at least 1")
-    _check_counts(table, num_samples, device)
+        _check_counts(table, num_samples, device)
     _check_tensor("index", samples, torch.int64, (rows,), device)
     if isinstance(table, TableRows):
         _check_tensor("positions", table.positions, torch.int64, (rows,), device)
@@ -138,7 +139,24 @@ def _have_same_rows(first: Tensor, second: Tensor) -> bool:
     return second.stride() == (stride, step) and (step == 1 or classes == 1) and stride >= classes
 
 
-def _check_counts(table: TableTensors | TableRows, num_samples: int, device: torch.device) -> None:
+def _check_dense_counts(
+    table: DenseTensors, num_samples: int, options: Options, device: torch.device
+) -> None:
+    visits = table.visits
+    dtype = torch.int64 if visits.dtype is torch.int64 else torch.int32
+    is_of_words = (
+        dtype is torch.int32 and visits.layout is torch.strided and visits.stride() == (2,)
+    )
+    _check_tensor("visits", visits, dtype, (num_samples,), device, is_strided=is_of_words)
+    if table.label_changes is not None:
+        _check_tensor("label_changes", table.label_changes, torch.int64, (4,), device)
+        if not table.checks_labels(options):
+            raise ValueError("label_changes must be None without check_labels and int64 visits")
+
+
+def _check_counts(
+    table: SampledTensors | TableRows, num_samples: int, device: torch.device
+) -> None:
     _check_tensor("visits", table.visits, torch.int32, (num_samples,), device)
     changes = None if isinstance(table, TableRows) else table.label_changes
     if table.labels is not None or changes is not None:
@@ -175,6 +193,7 @@ def _check_tensor(
     dtype: torch.dtype,
     shape: tuple[int, ...],
     device: torch.device,
+    is_strided: bool = False,
 ) -> None:
     if tensor is None or tensor.dtype is not dtype:
         raise TypeError(f"{name} must be {dtype}, got {getattr(tensor, 'dtype', None)}")
@@ -182,7 +201,7 @@ def _check_tensor(
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
     if tensor.device != device:
         raise ValueError(f"{name} must be on the input's device, {device}, got {tensor.device}")
-    if not tensor.is_contiguous():
+    if not (is_strided or tensor.is_contiguous()):
         raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
     _check_in_memory(name, tensor)
 

@@ -29,24 +29,25 @@ class Rule(NamedTuple):
 
 
 class DenseTensors(NamedTuple):
-    """A dense table.
-
-    ``labels`` is None where labels are not checked. Without ``label_changes`` they are only read.
-    """
+    """A dense table. With no ``label_changes``, its labels are only read."""
 
     ema: Tensor  # float32 [samples, classes]
-    visits: Tensor  # int32 [samples]
-    labels: Tensor | None = None  # int32 [samples]: each sample's last label, or NO_LABEL
+    # [samples]: int64 words with the labels, as :func:`to_words` makes them. Or int32 counts alone,
+    # which are contiguous, or a view from :func:`visit_counts`.
+    visits: Tensor
     label_changes: Tensor | None = None  # int64 [4]: a count, then the first's sample and labels
+
+    def checks_labels(self, options: Options) -> bool:
+        return options.check_labels and self.visits.dtype is torch.int64
 
 
 class SampledTensors(NamedTuple):
-    """A sampled table. Its other fields are those of a dense one."""
+    """A sampled table. With no ``labels`` none are checked."""
 
     drawn: Tensor  # int32 [samples, draws]: classes, in any order
-    visits: Tensor
-    labels: Tensor | None = None
-    label_changes: Tensor | None = None
+    visits: Tensor  # int32 [samples]
+    labels: Tensor | None = None  # int32 [samples]: each sample's last label, or NO_LABEL
+    label_changes: Tensor | None = None  # as a dense table's
 
 
 TableTensors = DenseTensors | SampledTensors
@@ -84,6 +85,25 @@ class Outputs(NamedTuple):
     loss: Tensor  # [rows] or a scalar
     gradient: Tensor  # [rows, classes]: mass * softmax(logits) - a constant
     factors: Tensor  # [2, rows]: scale, and mass. An ignored row has neither.
+
+
+def to_words(visits: Tensor, labels: Tensor) -> Tensor:
+    """int64: the count in the low half and label + 1 in the high, so a bare count has no label."""
+    return (labels.long() + 1) << 32 | visits.long() & (2**32 - 1)
+
+
+def halves_of(words: Tensor) -> Tensor:
+    """An int32 view, ``[samples, 2]``. The low half comes first on every supported machine."""
+    return words[:, None].view(torch.int32)
+
+
+def visit_counts(visits: Tensor) -> Tensor:
+    """An int32 view of the counts in either kind of ``visits``."""
+    return halves_of(visits)[:, 0] if visits.dtype is torch.int64 else visits
+
+
+def labels_in(words: Tensor) -> Tensor:
+    return (words >> 32).int() - 1
 
 
 def arithmetic_dtype(logits: Tensor) -> torch.dtype:

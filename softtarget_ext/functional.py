@@ -50,8 +50,8 @@ def soft_target_cross_entropy(
         index: The sample number of each row.
         ema: Contiguous float32 ``[num_samples, C]`` on the input's device, zero at first.
             Updated in place.
-        visits: Contiguous int32 ``[num_samples]`` on the same device, zero at first.
-            Updated in place.
+        visits: Contiguous int32 ``[num_samples]`` on the same device, zero at first, or a
+            criterion's ``visits``. Updated in place.
         beta, gamma: Numbers in [0, 1], or scalar tensors. A tensor on the input's device can
             change without recompilation or a new graph capture; its range is not checked.
         weight: Class weights, which must be finite; this form does not check them.
@@ -127,6 +127,8 @@ def _loss(
 ) -> Tensor:
     for name, tensor in (("input", input), ("target", target), ("visits", table.visits)):
         check_is_tensor(name, tensor)
+    if table.visits.dtype is not torch.int32:  # kernels would keep labels in the halves of int64
+        raise TypeError(f"visits must be torch.int32, got {table.visits.dtype}")
     rates = torch.stack([_to_rate("beta", beta, input), _to_rate("gamma", gamma, input)])
     rule = Rule(rates, to_weight(weight, input), options)
     if not torch.is_grad_enabled() or input.is_meta:

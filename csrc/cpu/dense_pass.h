@@ -11,11 +11,11 @@ namespace {
 // What a finite row writes to the table, besides its average. `before` was the sample's label.
 inline void count_visit(const DenseForward& call, int64_t sample, int32_t visits, int32_t before,
                         int32_t label) {
-  const LabelCheck& check = call.table.check;
-  if (call.rule.action != Action::kRead) call.table.visits[sample] = visits;
-  if (label != before && call.rule.action == Action::kRecord && check.changes) {
-    compare_labels(check, sample, before, label);
-    check.labels[sample] = label;
+  const DenseTable& table = call.table;
+  if (call.rule.action != Action::kRead) visits_of(table, sample) = visits;
+  if (label != before && call.rule.action == Action::kRecord && table.changes) {
+    compare_labels(*table.changes, sample, before, label);
+    store_label(table, sample, label);
   }
 }
 
@@ -37,10 +37,10 @@ void visit_dense_row(const DenseForward& call, Constants constants, int number, 
   const int classes = call.batch.classes;
   const DenseTable& table = call.table;
   const Row<T> row = dense_row<T>(call, number, state.sample);
-  const int32_t before = last_label(table.check, state.sample);
-  const int32_t label = table.check.labels ? row.checked_label(classes) : kNoLabel;
+  const int32_t before = last_label(table, state.sample);
+  const int32_t label = table.has_labels ? row.checked_label(classes) : kNoLabel;
   const Visit visit =
-      plan_visit(call.rule, table.visits[state.sample], is_relabelled(before, label));
+      plan_visit(call.rule, visits_of(table, state.sample), is_relabelled(before, label));
   const ColumnReader<T, kHasOptions> reader = {row, call.rule.weight, constants, visit.reads_table};
   if (!visit.has_average) upcoming.average = nullptr;  // in burn-in, it would not be read either
   const LogitRange range = logit_range(row.logits, classes);
@@ -82,9 +82,7 @@ __attribute__((flatten)) void visit_chains(const DenseForward call, Constants co
       const int ahead = first + distance < end ? first + distance : first;
       const Row<T> upcoming = dense_row<T>(call, ahead, rows[ahead].sample);
       if (upcoming.average) {
-        __builtin_prefetch(call.table.visits + rows[ahead].sample);
-        if (call.table.check.labels)
-          __builtin_prefetch(call.table.check.labels + rows[ahead].sample);
+        __builtin_prefetch(&visits_of(call.table, rows[ahead].sample));
         // gather_sums fetches where each vector starts. The last one may end a cache line further.
         __builtin_prefetch(upcoming.average + ((call.batch.classes - 1) | (kLanes - 1)));
       }
@@ -270,8 +268,8 @@ void visit_tile(const DenseForward& call, Constants constants, RowState* rows, L
 
   int32_t counts[kLanes] = {}, last_labels[kLanes] = {};
   for (int lane = 0; lane < count; ++lane) {
-    counts[lane] = table.visits[tile.samples[lane]];
-    last_labels[lane] = last_label(table.check, tile.samples[lane]);
+    counts[lane] = visits_of(table, tile.samples[lane]);
+    last_labels[lane] = last_label(table, tile.samples[lane]);
     if (batch.labels) tile.labels[lane] = static_cast<int32_t>(batch.labels[tile.numbers[lane]]);
   }
   if (!batch.labels) write_lanes(tile.labels, Ints{} + kNoLabel, kLanes);
@@ -319,8 +317,7 @@ inline void prefetch_sample(const DenseForward& call, const RowState* row) {
   const float* const average = call.table.ema + row->sample * classes;
   for (int at = 0; at < classes; at += 16) __builtin_prefetch(average + at);  // a cache line
   __builtin_prefetch(average + classes - 1);
-  __builtin_prefetch(call.table.visits + row->sample);
-  if (call.table.check.labels) __builtin_prefetch(call.table.check.labels + row->sample);
+  __builtin_prefetch(&visits_of(call.table, row->sample));
 }
 
 // Each lane follows a chain to its end, and then takes the next chain that starts in the range.

@@ -311,8 +311,8 @@ void Driver::commit(const Commit& call) const {
   for_each_update(false, [&](int row, int64_t sample) {
     if (!checks_labels || call.updates.labels[row] == kNoLabel) return;
     const int32_t label = call.updates.labels[row];
-    compare_labels(call.table.check, sample, std::exchange(call.table.check.labels[sample], label),
-                   label);
+    compare_labels(*call.table.check.changes, sample,
+                   std::exchange(call.table.check.labels[sample], label), label);
   });
   // Backwards, so that a sample's first row is the last to write.
   for_each_update(true, [&](int row, int64_t sample) {

@@ -378,7 +378,7 @@ SOFTTARGET_INLINE void enter_election(const Commit& call, int row) {
   // all of them are equal, two neighbours in it differ.
   const LabelCheck& check = call.table.check;
   if (const int32_t label = checked_label(call, row); label != kNoLabel) {
-    compare_labels(check, sample, atomicExch(&check.labels[sample], label), label);
+    compare_labels(*check.changes, sample, atomicExch(&check.labels[sample], label), label);
   }
 }
 

@@ -417,10 +417,9 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   if (is_chained && is_repeat<Group>(call, workspace, row, sample)) return;
 
   assert_sample(sample, call.table.samples);
-  int32_t visits = call.table.visits[sample];
-  const LabelCheck& check = call.table.check;
-  const bool writes_labels = check.changes && call.rule.action == Action::kRecord;
-  int32_t last_label = check.labels ? check.labels[sample] : kNoLabel;
+  const DenseTable& table = call.table;
+  int32_t visits = visits_of(table, sample), before = last_label(table, sample);
+  const bool writes_labels = table.changes && call.rule.action == Action::kRecord;
 #pragma unroll 1
   while (true) {
     assert_label(batch, label);
@@ -428,10 +427,10 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     const int next = opaque(is_chained) ? next_row<Group>(call, workspace, row, sample) : kNoRow;
     const int64_t start = int64_t{row} * batch.classes;
     const int32_t own_label =
-        kHasOptions && check.labels && batch.probabilities
+        kHasOptions && table.has_labels && batch.probabilities
             ? first_largest<Tiling>(batch.probabilities + start, batch.classes)
             : static_cast<int32_t>(label);
-    const Visit visit = plan_visit(call.rule, visits, is_relabelled(last_label, own_label));
+    const Visit visit = plan_visit(call.rule, visits, is_relabelled(before, own_label));
     // A thread rereads only what it wrote itself for the row before, so it needs no fence.
     float* const average = call.table.ema + sample * batch.classes;
     const RowView view = {call, constants, scale, visit, start, average, own_label};
@@ -442,7 +441,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     row = opaque(row);
     sample = batch.samples[row];
     const Visit made =
-        plan_visit(call.rule, opaque(visits), is_relabelled(opaque(last_label), own_label));
+        plan_visit(call.rule, opaque(visits), is_relabelled(opaque(before), own_label));
     if (!result.is_finite) {
       const int64_t classes = opaque(batch.classes);
       result =
@@ -454,8 +453,8 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
                                      max_average);
     if (result.is_finite) visits = made.visits_after;
     if (writes_labels && result.is_finite) {
-      if (Group::thread_rank() == 0) compare_labels(check, sample, last_label, own_label);
-      last_label = own_label;
+      if (Group::thread_rank() == 0) compare_labels(*table.changes, sample, before, own_label);
+      before = own_label;
     }
     if (next == kNoRow) break;
     row = next;
@@ -464,8 +463,8 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   if (call.rule.action == Action::kRead) return;
   Group::sync();  // every thread has read the count and the label before one overwrites them
   if (Group::thread_rank() != 0) return;
-  call.table.visits[sample] = visits;
-  if (writes_labels) check.labels[sample] = last_label;
+  visits_of(table, sample) = visits;
+  if (writes_labels) store_label(table, sample, before);
 }
 
 }  // namespace softtarget::cuda

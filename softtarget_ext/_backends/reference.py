@@ -24,6 +24,9 @@ from .._operands import (
     TableRows,
     Updates,
     arithmetic_dtype,
+    labels_in,
+    to_words,
+    visit_counts,
 )
 from .._options import INT32_MAX
 
@@ -135,9 +138,11 @@ class ReferenceBackend:
         check_ranges(batch, len(table.visits), rule.options.ignore_index)
         terms, labels = _terms_of(batch, rule), _labels_of(batch)
         t, confidence = torch.full_like(terms.p, torch.nan), terms.p.new_ones(len(labels))
+        counts = visit_counts(table.visits)
         for rows in _rounds(_visited_rows(batch, terms, rule), batch.samples):
             samples = batch.samples[rows]
-            ema, visits = _recall(table, samples, labels[rows])
+            before = labels_in(table.visits[samples]) if table.checks_labels(rule.options) else None
+            ema, visits = _recall(table.ema[samples], counts[samples], before, labels[rows])
             if batch.target is None:
                 visit = _observe(terms.take(rows), ema, visits, rule)
             else:
@@ -145,8 +150,10 @@ class ReferenceBackend:
             t[rows], confidence[rows] = visit.t, visit.confidence
             if record:
                 table.ema[samples] = visit.new.float().where(visit.is_due, ema)
-                table.visits[samples] = visit.visits
-                _remember_labels(table, samples, labels[rows])
+                counts[samples] = visit.visits
+                if before is not None and table.label_changes is not None:
+                    after = _checked_labels(table.label_changes, samples, before, labels[rows])
+                    table.visits[samples] = to_words(visit.visits, after)
         if outputs is not None:
             _write_outputs(batch, terms.log_p, t, confidence, rule, outputs)
 
@@ -163,7 +170,9 @@ class ReferenceBackend:
         check_table_rows(batch, table_rows, options)
         terms, labels = _terms_of(batch, rule), _labels_of(batch)
         rows = _visited_rows(batch, terms, rule)
-        drawn, visits = _recall(table_rows, table_rows.positions[rows], labels[rows])
+        at = table_rows.positions[rows]
+        before = None if table_rows.labels is None else table_rows.labels[at]
+        drawn, visits = _recall(table_rows.drawn[at], table_rows.visits[at], before, labels[rows])
         drawn = drawn.where(visits[:, None] > options.burn_in, 0)
         ema = average_of_draws(drawn, classes, terms.p.dtype)
         if batch.target is None:
@@ -195,8 +204,10 @@ class ReferenceBackend:
         table.visits[samples[is_first]] = updates.visits[rows[is_first]]
         if updates.labels is None or table.labels is None or table.label_changes is None:
             return
-        labels = updates.labels[rows]
-        _remember_labels(table, samples[is_first], labels[is_first])
+        labels, distinct = updates.labels[rows], samples[is_first]
+        table.labels[distinct] = _checked_labels(
+            table.label_changes, distinct, table.labels[distinct], labels[is_first]
+        )
         _report_changes(table.label_changes, samples, table.labels[samples], labels)
 
     def backward(self, gradient: Tensor, factors: Tensor, upstream: Tensor, result: Tensor) -> bool:
@@ -254,27 +265,23 @@ def _labels_of(batch: Batch) -> Tensor:
 
 
 def _recall(
-    table: DenseTensors | TableRows, positions: Tensor, labels: Tensor
+    stored: Tensor, visits: Tensor, before: Tensor | None, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """These rows' averages, or draws, and visits. A sample that had another label is a new one."""
-    stored, visits = table[0][positions], table.visits[positions]
-    if table.labels is not None:
-        forgets = _is_changed(table.labels[positions], labels)
-        stored.masked_fill_(forgets[:, None], 0)
-        visits.masked_fill_(forgets, 0)
-    return stored, visits
+    """Rows' averages, or draws, and visits. A sample that had another label is a new one."""
+    if before is None:
+        return stored, visits
+    forgets = _is_changed(before, labels)
+    return stored.masked_fill(forgets[:, None], 0), visits.masked_fill(forgets, 0)
 
 
 def _is_changed(before: Tensor, after: Tensor) -> Tensor:
     return (before != after) & (before != NO_LABEL) & (after != NO_LABEL)
 
 
-def _remember_labels(table: DenseTensors | SampledTensors, samples: Tensor, labels: Tensor) -> None:
-    """Check and store the labels of distinct samples."""
-    if table.labels is not None and table.label_changes is not None:
-        before = table.labels[samples]
-        _report_changes(table.label_changes, samples, before, labels)
-        table.labels[samples] = labels.where(labels != NO_LABEL, before)
+def _checked_labels(changes: Tensor, samples: Tensor, before: Tensor, labels: Tensor) -> Tensor:
+    """The labels to store for distinct samples, whose changes it counts."""
+    _report_changes(changes, samples, before, labels)
+    return labels.where(labels != NO_LABEL, before)
 
 
 def _report_changes(changes: Tensor, samples: Tensor, before: Tensor, after: Tensor) -> None:

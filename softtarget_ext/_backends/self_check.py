@@ -22,6 +22,9 @@ from .._operands import (
     TableTensors,
     Updates,
     gradient_dtype,
+    labels_in,
+    to_words,
+    visit_counts,
 )
 from .._options import Options
 from .interface import Backend
@@ -142,12 +145,16 @@ def _make_problem(case: Case) -> tuple[Batch, TableTensors, Rule]:
     visits = torch.tensor(_VISITS, dtype=torch.int32).repeat(case.copies)
     has_average = visits[:, None] > _OPTIONS.burn_in
     averages = random_logits(len(visits)).softmax(1)
-    rest = visits, last_labels, torch.zeros(4, dtype=torch.int64)
-    table: TableTensors = DenseTensors(averages * has_average, *rest)
+    changes = torch.zeros(4, dtype=torch.int64)
+    table: TableTensors = DenseTensors(
+        averages * has_average, to_words(visits, last_labels), changes
+    )
     if case.draws:
         points = torch.rand(len(visits), case.draws, generator=generator, dtype=torch.float32)
         drawn = torch.searchsorted(averages.cumsum(1), points, out_int32=True)
-        table = SampledTensors(drawn.clamp(max=classes - 1) * has_average, *rest)
+        table = SampledTensors(
+            drawn.clamp(max=classes - 1) * has_average, visits, last_labels, changes
+        )
 
     weight = 0.5 + torch.rand(classes, generator=generator, dtype=torch.float32)
     rates = torch.tensor([0.7, 0.5], dtype=torch.float32)
@@ -212,6 +219,8 @@ def _run(
     backend.backward(outputs.gradient, outputs.factors, upstream, gradient)
 
     stored, visits, *label_check = (tensor.cpu() for tensor in table if tensor is not None)
+    if isinstance(table, DenseTensors):
+        visits, label_check = visit_counts(visits), [labels_in(visits), *label_check]
     results = {
         "loss": outputs.loss,
         "gradient": gradient,

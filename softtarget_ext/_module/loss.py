@@ -12,7 +12,7 @@ from .. import _compat
 from .._checks import check_class_count, check_is_tensor, check_old_rows, check_weight
 from .._data.refresh import observe_loader
 from .._data.tracking import Loader, Tracker, track
-from .._operands import Rule
+from .._operands import Rule, SampledTensors
 from .._ops.inputs import Index, result_dtype, row_shape, to_batch, to_int64, to_rows, to_weight
 from .._ops.labels import count_label_changes, labels_of
 from .._ops.linear import holding, linear_loss, plain_linear_loss, to_head, to_labels, whole_logits
@@ -551,9 +551,9 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
                 weight = self._buffers["weight"] = moved(weight, device)
             weight = to_weight(weight, like)
         tensors = table.tensors
-        if not options.check_labels:
-            tensors = tensors._replace(labels=None, label_changes=None)
-        elif not records:  # the labels are only read
+        if not options.check_labels and isinstance(tensors, SampledTensors):
+            tensors = tensors._replace(labels=None)
+        if not (records and options.check_labels):
             tensors = tensors._replace(label_changes=None)
         return LocalTable(tensors), Rule(self._rates.tensor, weight, options)
 
@@ -705,7 +705,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         weight = self.weight
         try:
             if saved:
-                self._table.check_state(saved)
+                self._table.check_state(saved, self._options.init)
             if weight is not None and prefix + "weight" in rest:
                 check_weight(rest[prefix + "weight"], self.num_classes)
         except (TypeError, ValueError) as error:
@@ -734,7 +734,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             super().register_parameter(name, param)
             return
         try:
-            table.load_key(name, param.detach())
+            table.load_key(name, param.detach(), self._options.init)
         except ValueError as error:
             raise RuntimeError(f"cannot load the SoftTarget table: {error}") from None
 
@@ -763,7 +763,6 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         table = Table.from_plain(plain, options.burn_in)
         rates = Rates(**plain["rates"], device=table.device)
         self._set_up(options, rates, table, plain["lost_group"])
-        self._label_changes.zero_()  # they were the original's to report
 
     def __copy__(self) -> "SoftTargetLoss":
         """It shares the table, and has options, rates and class weights of its own to assign."""

@@ -44,6 +44,8 @@ from .._operands import (
     Updates,
     arithmetic_dtype,
     gradient_dtype,
+    halves_of,
+    labels_in,
 )
 from .._options import Options
 from .inputs import result_dtype, row_shape, to_target
@@ -151,19 +153,26 @@ class LocalTable:
             self.visit(batch._replace(target=None), rule, record=True, loss_dtype=None)
 
     def _remember_labels(self, batch: Batch, options: Options) -> None:
-        stored, visits, last_labels, changes = self.tensors
-        if batch.target is None or last_labels is None or changes is None:
+        table, changes = self.tensors, self.tensors.label_changes
+        if batch.target is None or changes is None:
             return
-        before, now = last_labels[batch.samples], labels_of(batch.target, options)
+        before = self.last_labels(batch.samples, batch.target, options)
+        now = labels_of(batch.target, options)
         count_label_changes(changes, batch.samples, before, now)
         relabelled = batch.samples[is_relabelled(before, now)]
-        stored[relabelled] = visits[relabelled] = 0
+        table[0][relabelled] = table.visits[relabelled] = 0
+        stored = (
+            table.labels if isinstance(table, SampledTensors) else halves_of(table.visits)[:, 1]
+        )
+        assert stored is not None
+        now = now if isinstance(table, SampledTensors) else now + 1
         # Unlike an assignment, this gives every rank the same result for a repeated sample.
-        last_labels.scatter_reduce_(0, batch.samples, now, "amax", include_self=False)
+        stored.scatter_reduce_(0, batch.samples, now, "amax", include_self=False)
 
     def gather(
         self, samples: Tensor, target: Tensor | None, options: Options
     ) -> tuple[TableRows, Tensor | None]:
+        assert isinstance(self.tensors, SampledTensors)
         drawn, visits, labels = _gather_rows(
             _without_ignored(samples, target, options), *self.tensors[:3]
         )
@@ -182,11 +191,15 @@ class LocalTable:
         # Elsewhere this would wait for the device, whose own indexing asserts the range.
         if samples.is_cpu and not torch.compiler.is_compiling():
             check_samples(samples, visits.shape[0])
-        return stored.index_select(0, samples), visits.index_select(0, samples)
+        # The cast leaves the count of a word.
+        return stored.index_select(0, samples), visits.index_select(0, samples).int()
 
     def last_labels(self, samples: Tensor, target: Tensor, options: Options) -> Tensor:
-        assert self.tensors.labels is not None
-        return self.tensors.labels.index_select(0, _without_ignored(samples, target, options))
+        table, samples = self.tensors, _without_ignored(samples, target, options)
+        if isinstance(table, DenseTensors):
+            return labels_in(table.visits.index_select(0, samples))
+        assert table.labels is not None
+        return table.labels.index_select(0, samples)
 
 
 def copy_rows(table: TableTensors, samples: Tensor) -> TableRows:
@@ -196,6 +209,7 @@ def copy_rows(table: TableTensors, samples: Tensor) -> TableRows:
         check_not_freed("the table", tensor)
         return tensor.index_select(0, samples)
 
+    assert isinstance(table, SampledTensors)
     labels = None if table.labels is None else select(table.labels)
     positions = torch.arange(len(samples), device=samples.device)
     return TableRows(select(table[0]), select(table.visits), labels, positions)

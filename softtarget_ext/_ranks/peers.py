@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._checks import check_old_rows, is_capturing
-from .._operands import NO_LABEL, Rule, TableRows
+from .._operands import NO_LABEL, Rule, SampledTensors, TableRows
 from .._ops.inputs import Index, to_int64
 from .._ops.loss import LocalTable
 from .._options import Options
@@ -156,6 +156,7 @@ class Peers:
             with self.exchange(table, table.device) as exchange:
                 old = old_rows[block.start : block.stop][chunk].to(table.device)
                 fetched = fetch(exchange, old)
+            assert isinstance(new, SampledTensors)
             assert new.labels is not None
             new[0][chunk], new.visits[chunk] = fetched.drawn, fetched.visits
             new.labels[chunk] = fetched.labels.where(old >= 0, NO_LABEL)

@@ -170,9 +170,8 @@ class _SampledExchange(Exchange):
         self.collectives.finish()
         if len(samples):
             drawn, visits, labels = _unpack(packed)
-            has_labels = self.local.tensors.labels is not None
             self.local.commit(
-                samples, Updates(drawn, visits, labels if has_labels else None), options
+                samples, Updates(drawn, visits, labels if options.check_labels else None), options
             )
         self.note_finished()
 
@@ -258,8 +257,8 @@ class ShardedExchange(_SampledExchange):
         else:
             self._options, self._owes_updates = options, True
         positions = torch.arange(len(order), device=order.device)
-        has_labels = self.local.tensors.labels is not None
-        return TableRows(drawn, visits, self._labels if has_labels else None, positions), target
+        labels = self._labels if options.check_labels else None
+        return TableRows(drawn, visits, labels, positions), target
 
     def commit(self, samples: Tensor, updates: Updates, options: Options) -> None:
         self._send_updates(_pack(*updates)[self._order], options)

@@ -14,6 +14,7 @@ _FORMATS = {
     0: "that of a table whose write did not finish",
     1: "a dense table's: build the criterion without draws",
     2: "a sampled table's: build the criterion with the draws that it was saved with",
+    3: "a dense table's: build the criterion without draws",
 }
 
 
@@ -45,7 +46,10 @@ def row_chunks(rows: int, width: int) -> Iterator[slice]:
 def check_scalars(saved: Mapping[str, Any], keys: list[str], scalars: dict[str, int]) -> None:
     """The state has a tensor for each key, and each scalar has the given value."""
     version = saved.get("_format_version")
-    if _is_number(version) and (found := int(version.item())) != scalars["_format_version"]:
+    found = int(version.item()) if _is_number(version) else None
+    if found == 1 and scalars["_format_version"] == 3:  # format 3 with no labels
+        scalars = scalars | {"_format_version": 1}
+    if found is not None and found != scalars["_format_version"]:
         meaning = _FORMATS.get(found, "newer than this release: upgrade softtarget_ext")
         raise ValueError(f"it has format version {found}, which is {meaning}")
     if absent := [key for key in (*keys, *scalars) if not isinstance(saved.get(key), Tensor)]:
@@ -69,8 +73,8 @@ def check_shapes(saved: Mapping[str, Tensor], keys: list[str], samples: int, wid
     _check_same("num_classes" if first == "ema" else "draws", shape[1], width)
 
 
-def check_saved_tensor(key: str, tensor: Tensor, classes: int) -> None:
-    """The tensor holds values that a run could have written."""
+def check_saved_tensor(key: str, tensor: Tensor, classes: int, has_words: bool = False) -> None:
+    """The tensor holds values that a run could have written. ``has_words`` is of format 3."""
     if key == "ema" and not tensor.is_floating_point():
         raise ValueError(f"ema must hold floating-point averages, got {tensor.dtype}")
     if tensor.is_complex() or tensor.dtype is torch.bool:
@@ -80,6 +84,15 @@ def check_saved_tensor(key: str, tensor: Tensor, classes: int) -> None:
         return
     if key != "visits" and tensor.is_floating_point():
         raise ValueError(f"{key} must hold integers, got {tensor.dtype}")
+    if key == "visits" and has_words and tensor.dtype is torch.int64:
+
+        def is_word(rows: Tensor) -> Tensor:
+            return (rows.int() >= 0) & (rows >= 0) & (rows >> 32 <= classes)
+
+        _check_values(
+            key, tensor, is_word, f"counts, with a label below {classes} in the high half"
+        )
+        return
     least = NO_LABEL if key == "_labels" else 0
     most = INT32_MAX if key == "visits" else classes - 1
 
@@ -88,6 +101,18 @@ def check_saved_tensor(key: str, tensor: Tensor, classes: int) -> None:
         return (whole == rows) & (whole >= least) & (whole <= most)
 
     _check_values(key, tensor, is_valid, f"integers from {least} to {most}")
+
+
+def check_sums(ema: Tensor, has_average: Tensor) -> None:
+    """An average that started at a prediction sums to 1, even after a cast to 16 bits."""
+    for chunk in () if ema.is_meta else row_chunks(*ema.shape):
+        sums = ema[chunk].detach().float().sum(1).where(has_average[chunk].to(ema.device), 1)
+        for row in ((sums - 1).abs() > 0.1).nonzero()[:1, 0].tolist():
+            raise ValueError(
+                f"row {chunk.start + row} of ema sums to {sums[row].item():.3g}, but an average of "
+                "predictions sums to 1. If unnormalised targets started it, or you wrote it "
+                'yourself, load it while criterion.init is "label"'
+            )
 
 
 def first_invalid(tensor: Tensor, is_valid: Callable[[Tensor], Tensor]) -> list[int] | None:

@@ -1,5 +1,6 @@
 """The dense, sampled and sharded tables: the tensors that kernels use, and their life cycle."""
 
+import functools
 import math
 import os
 from abc import ABC, abstractmethod
@@ -16,13 +17,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import _compat
 from .._backends import native
 from .._backends.reference import draw_systematically
-from .._checks import is_capturing
-from .._operands import MAX_DRAWS, NO_LABEL, DenseTensors, SampledTensors, TableTensors
+from .._checks import check_is_tensor, is_capturing
+from .._operands import (
+    MAX_DRAWS,
+    NO_LABEL,
+    DenseTensors,
+    SampledTensors,
+    TableTensors,
+    labels_in,
+    to_words,
+    visit_counts,
+)
 from .._options import checked_count
 from .saved_state import (
     check_saved_tensor,
     check_scalars,
     check_shapes,
+    check_sums,
     row_chunks,
     unsaveable_version,
 )
@@ -95,8 +106,12 @@ class Table(ABC):
         self._adopt(self.allocate(num_samples, device))
 
     @abstractmethod
-    def _new_tensors(self, visits: Tensor, **rest: Tensor) -> TableTensors:
-        """Zeroed averages, followed by the tensors that every table has."""
+    def _new_tensors(self, num_samples: int, device: torch.device) -> TableTensors:
+        """Those of an empty table."""
+
+    @abstractmethod
+    def _with_visits(self, visits: Tensor) -> TableTensors:
+        """The tensors with these counts, and with no labels if their number has changed."""
 
     @abstractmethod
     def _describe_size(self, num_samples: int) -> tuple[str, str]:
@@ -108,12 +123,12 @@ class Table(ABC):
 
     def may_have_averages(self) -> bool:
         """False only if no sample has one. Waits for the device."""
-        return bool((self.tensors.visits > self.burn_in).any())
+        return bool((visit_counts(self.tensors.visits) > self.burn_in).any())
 
     def public_tensor(self, field: str) -> Tensor:
-        """A field of ``tensors``, as the criterion's attribute and its state hold it."""
-        tensor: Tensor = getattr(self.tensors, field)
-        return tensor
+        """A field of ``tensors``, as the criterion's attribute holds it."""
+        tensor = self._saved_tensor(field)
+        return visit_counts(tensor) if field == "visits" else tensor
 
     def reset(self) -> None:
         self.damage = "reset() did not finish"
@@ -157,12 +172,18 @@ class Table(ABC):
 
     def assign(self, field: str, tensor: Tensor) -> None:
         """Replace one tensor, as ``criterion.ema = ...`` does. The next call checks its shape."""
+        check_is_tensor(field, tensor)
+        if field == "visits" and (tensor.dtype is not torch.int32 or tensor.dim() != 1):
+            raise TypeError(
+                f"visits must be torch.int32 [num_samples], got {tensor.dtype} {list(tensor.shape)}"
+            )
         self.move_to(tensor.device)
-        changes: dict[str, Any] = {field: tensor}
-        if field == "visits" and tensor.dim() == 1 and len(tensor) != self.num_samples:
-            changes |= _label_tensors(tensor)
-            self.num_samples = len(tensor)
-        self._adopt(self.tensors._replace(**changes))
+        if field == "visits":
+            with torch.inference_mode(False):
+                self.tensors, self.num_samples = self._with_visits(tensor), len(tensor)
+        else:
+            changes: dict[str, Any] = {field: tensor}
+            self._adopt(self.tensors._replace(**changes))
 
     def share_memory(self) -> None:
         for tensor in self.tensors:
@@ -180,6 +201,7 @@ class Table(ABC):
         """The table as plain data, for a pickle."""
         self.check_undamaged()
         tensors = self.tensors._asdict()
+        del tensors["label_changes"]  # they are this table's to report
         return {
             "num_classes": self.num_classes,
             "draws": self.draws,
@@ -194,8 +216,9 @@ class Table(ABC):
         meta = torch.device("meta")  # so that a large table is never held twice
         table = make_table(1, plain["num_classes"], burn_in, plain["draws"], meta, bool(shard))
         vars(table).update(shard or {"num_samples": len(tensors["visits"])})
-        table._adopt(type(table.tensors)(**_label_tensors(tensors["visits"]) | dict(tensors)))
-        table.shares_memory = plain["shares_memory"] and table.tensors.visits.is_shared()
+        table.shares_memory = plain["shares_memory"] and tensors["visits"].is_shared()
+        changes = _no_label_changes(tensors["visits"].device)
+        table._adopt_pickled({**tensors, "label_changes": changes})
         if type(tensors.get("ema")) is Tensor and not _compat.is_in_legacy_load():
             try:
                 check_saved_tensor("ema", tensors["ema"], table.num_classes)
@@ -205,7 +228,7 @@ class Table(ABC):
 
     def state(self) -> dict[str, Tensor]:
         """What is saved. The tensors are the table's own, since loaders write into them."""
-        tensors = {key: self.public_tensor(field) for key, field in self.saved_fields.items()}
+        tensors = {key: self._saved_tensor(field) for key, field in self.saved_fields.items()}
         with torch.inference_mode(False):  # or they would not count their versions
             return tensors | {
                 key: torch.tensor(n, device="cpu") for key, n in self.scalars().items()
@@ -230,11 +253,14 @@ class Table(ABC):
         """The keys that this table reads from a state that has the keys ``present``."""
         return [*self.saved_fields, *self.scalars()]
 
-    def check_state(self, saved: Mapping[str, Any]) -> None:
+    def check_state(self, saved: Mapping[str, Any], init: str) -> None:
         """Raise ``ValueError`` if ``saved`` does not fit this table, or holds impossible values."""
         is_own = self._is_own_memory(saved)
         try:
             self._check_state(saved)
+            # Format 1 may come from any run of an earlier release, with unnormalised targets too.
+            if init == "prediction" and saved["_format_version"] == DenseTable.format_version:
+                check_sums(saved["ema"], saved["visits"].int() > self.burn_in)
         except ValueError:
             if is_own:
                 self.damage = self.damage or _DISTRIBUTED_LOAD
@@ -251,22 +277,20 @@ class Table(ABC):
             self.move_to(sources["visits"].device)
         for key, field in self.saved_fields.items():
             getattr(self.tensors, field).copy_(sources[key].detach())
-        if "labels" not in self.saved_fields.values():
-            self.tensors._asdict()["labels"].fill_(NO_LABEL)
         self._finish_overwriting("loaded")
 
-    def load_key(self, key: str, tensor: Tensor) -> None:
+    def load_key(self, key: str, tensor: Tensor, init: str) -> None:
         """Keep one key of a state, and check and load them together once all have come."""
         saved, self._assigned = self._assigned | {key: tensor}, {}
         if key in self.saved_fields:
             self.damage = "a load that assigns one key at a time was refused, or lacked a key"
-            check_saved_tensor(key, tensor, self.num_classes)
+            check_saved_tensor(key, tensor, self.num_classes, has_words=True)
         else:
             check_scalars(self.state() | {key: tensor}, [], self.scalars())
         if len(saved) < len(self.saved_fields) + len(self.scalars()):
             self._assigned = saved
         else:
-            self.check_state(saved)
+            self.check_state(saved, init)
             self.load(saved)
 
     def allocate(self, num_samples: int, device: torch.device) -> TableTensors:
@@ -279,12 +303,18 @@ class Table(ABC):
             raise too_large
         try:
             with torch.inference_mode(False):  # or training could not update it later
-                visits = torch.zeros(num_samples, dtype=torch.int32, device=device)
-                return self._new_tensors(visits=visits, **_label_tensors(visits))
+                return self._new_tensors(num_samples, device)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
                 raise too_large from error
             raise
+
+    def _saved_tensor(self, field: str) -> Tensor:
+        tensor: Tensor = getattr(self.tensors, field)
+        return tensor
+
+    def _adopt_pickled(self, tensors: dict[str, Tensor]) -> None:
+        self._adopt(type(self.tensors)(**tensors))
 
     def _describe_damage(self) -> str:
         return (
@@ -325,10 +355,11 @@ class Table(ABC):
     ) -> None:
         check_scalars(saved, keys, scalars)
         check_shapes(saved, keys, self.num_samples, width)
+        has_words = bool(saved["_format_version"] == DenseTable.format_version)
         for key in keys:
             if saved[key].is_meta and not all(t.is_meta for t in (self.tensors[0], saved[keys[0]])):
                 raise ValueError(f"{key} is on the meta device, and so holds no values")
-            check_saved_tensor(key, self._own_rows(key, saved[key]), self.num_classes)
+            check_saved_tensor(key, self._own_rows(key, saved[key]), self.num_classes, has_words)
 
     def _own_rows(self, key: str, saved: Tensor) -> Tensor:
         """The part of a saved tensor that this process holds."""
@@ -346,12 +377,39 @@ class Table(ABC):
 class DenseTable(Table):
     """Each sample's whole average."""
 
-    format_version = 1
-    # Not the labels: a distributed checkpoint of format 1 would fail to load for lack of them.
+    format_version = 3
+    # The labels are in the words of "visits". Under a key of their own, a distributed checkpoint
+    # of format 1 would fail to load for lack of it.
     saved_fields: ClassVar = {"ema": "ema", "visits": "visits"}
+    _pickled: dict[str, Tensor]
 
-    def _new_tensors(self, visits: Tensor, **rest: Tensor) -> DenseTensors:
-        return DenseTensors(_zero_rows(visits, self.width, torch.float32), visits, **rest)
+    @functools.cached_property
+    def tensors(self) -> TableTensors:  # type: ignore[override]
+        """From the pickle of an earlier release, whose visits and labels are separate."""
+        old = self._pickled
+        with torch.inference_mode(False):
+            words = to_words(old["visits"], old.get("labels", old["visits"].new_tensor(NO_LABEL)))
+        self._pickled = {}
+        return DenseTensors(old["ema"], words, old["label_changes"])
+
+    def _adopt_pickled(self, tensors: dict[str, Tensor]) -> None:
+        if tensors["visits"].dtype is torch.int64:
+            super()._adopt_pickled(tensors)
+            return
+        self._pickled, self.device = tensors, tensors["visits"].device
+        del self.tensors
+        if not _compat.is_in_legacy_load():  # or else on first use, when there are values to pack
+            self._adopt(self.tensors)
+
+    def _new_tensors(self, num_samples: int, device: torch.device) -> DenseTensors:
+        words = torch.zeros(num_samples, dtype=torch.int64, device=device)
+        ema = _zero_rows(words, self.width, torch.float32)
+        return DenseTensors(ema, words, _no_label_changes(device))
+
+    def _with_visits(self, visits: Tensor) -> TableTensors:
+        words = self.tensors.visits
+        labels = labels_in(words) if len(visits) == len(words) else visits.new_tensor(NO_LABEL)
+        return self.tensors._replace(visits=to_words(visits, labels))
 
     def _describe_size(self, num_samples: int) -> tuple[str, str]:
         size, sampled = (4 * num_samples * n for n in (self.width + 1, SUGGESTED_DRAWS + 2))
@@ -396,7 +454,8 @@ class SampledTable(Table):
 
     def _drawn_from(self, ema: Tensor, visits: Tensor) -> dict[str, Tensor]:
         """A dense table's state as this table's."""
-        visits = visits.to(ema.device, torch.int32, copy=True)
+        words = visits.to(ema.device, torch.int64)
+        visits = words.int()
         drawn = _zero_rows(visits, self.width, torch.int32)
         for chunk in () if ema.is_meta else row_chunks(*ema.shape):
             averages, counts = ema[chunk].detach().float(), visits[chunk]
@@ -407,13 +466,22 @@ class SampledTable(Table):
             samples = rows + chunk.start
             seeds = samples + self.first_sample
             drawn[samples] = draw_systematically(averages[rows], seeds, counts[rows], self.width)
-        return {"drawn": drawn, "visits": visits, "_labels": torch.full_like(visits, NO_LABEL)}
+        return {"drawn": drawn, "visits": visits, "_labels": labels_in(words)}
 
     def _dense_scalars(self) -> dict[str, int]:
         return super().scalars() | {"_format_version": DenseTable.format_version}
 
-    def _new_tensors(self, visits: Tensor, **rest: Tensor) -> SampledTensors:
-        return SampledTensors(_zero_rows(visits, self.width, torch.int32), visits, **rest)
+    def _new_tensors(self, num_samples: int, device: torch.device) -> SampledTensors:
+        visits = torch.zeros(num_samples, dtype=torch.int32, device=device)
+        drawn, labels = _zero_rows(visits, self.width, torch.int32), visits + NO_LABEL
+        return SampledTensors(drawn, visits, labels, _no_label_changes(device))
+
+    def _with_visits(self, visits: Tensor) -> TableTensors:
+        assert isinstance(self.tensors, SampledTensors)
+        tensors = self.tensors._replace(visits=visits.contiguous())
+        if len(visits) == self.num_samples:
+            return tensors
+        return tensors._replace(labels=visits.new_full(visits.shape, NO_LABEL))
 
     def _describe_size(self, num_samples: int) -> tuple[str, str]:
         size = _in_gigabytes(4 * num_samples * (self.width + 2))
@@ -462,10 +530,10 @@ class ShardedTable(SampledTable):
     def may_have_averages(self) -> bool:
         return self.last_change not in ("new", "reset") or super().may_have_averages()
 
-    def public_tensor(self, field: str) -> Tensor:
+    def _saved_tensor(self, field: str) -> Tensor:
         """In a distributed job, a DTensor over the blocks."""
         group = self._place_in_group()
-        block = super().public_tensor(field)
+        block = super()._saved_tensor(field)
         if group is None:
             return block
         from torch.distributed.tensor import DTensor, Shard  # slow to import
@@ -484,9 +552,9 @@ class ShardedTable(SampledTable):
         shard = {name: getattr(self, name) for name in ("num_samples", "layout", "last_change")}
         return super().to_plain() | {"shard": shard}
 
-    def check_state(self, saved: Mapping[str, Any]) -> None:
+    def check_state(self, saved: Mapping[str, Any], init: str) -> None:
         self._place_in_group()
-        super().check_state(saved)
+        super().check_state(saved, init)
 
     def allocate(self, num_samples: int, device: torch.device) -> TableTensors:
         return super().allocate(len(self.block(num_samples)), device)
@@ -575,11 +643,9 @@ def _zero_rows(visits: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return rows.zero_()
 
 
-def _label_tensors(visits: Tensor) -> dict[str, Tensor]:
-    return {
-        "labels": torch.full_like(visits, NO_LABEL, dtype=torch.int32),
-        "label_changes": visits.new_zeros(4, dtype=torch.int64),
-    }
+def _no_label_changes(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(4, dtype=torch.int64, device=device)
 
 
 def _empty_value(name: str) -> int:

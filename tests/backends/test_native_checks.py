@@ -137,6 +137,26 @@ def test_a_pass_accepts_what_python_accepts_with_several_changes(draws, data):
     assert_agree(BACKENDS["cpu"]._kernels, *operands_of(arguments, criterion))
 
 
+@pytest.mark.parametrize("has_changes", [False, True])
+@pytest.mark.parametrize("check_labels", [False, True])
+def test_a_dense_pass_accepts_the_visits_that_python_accepts(kernels, check_labels, has_changes):
+    criterion = filled_criterion(check_labels=check_labels)
+    arguments = update_arguments(criterion, random_rows([4, 2, 5]))
+    arguments |= {} if has_changes else {"label_changes": None}
+    layouts = {
+        "words": arguments["visits"],
+        "their counts": criterion.visits,
+        "counts alone": criterion.visits.contiguous(),
+        "too far apart": criterion.visits.repeat_interleave(3)[::3],
+    }
+    accepted = [
+        name
+        for name, visits in layouts.items()
+        if assert_agree(kernels, *operands_of(arguments | {"visits": visits}, criterion), name)
+    ]
+    assert accepted == list(layouts)[: check_labels if has_changes else 3]
+
+
 def test_a_commit_accepts_what_python_accepts(kernels):
     table = filled_criterion(draws=DRAWS)._table.tensors
     updates = Updates(*(torch.zeros(shape, dtype=torch.int32) for shape in ([3, DRAWS], [3], [3])))

@@ -48,7 +48,7 @@ def test_a_shallow_copy_shares_the_table_and_nothing_that_can_be_assigned(draws,
         setattr(each, name, value)
     assert_identical(twin(*rows, record=False), changed(*rows, record=False))
     assert_identical(criterion(*rows), untouched(*rows))
-    assert twin.visits is criterion.visits
+    assert twin.visits.is_set_to(criterion.visits)
 
 
 @pytest.mark.parametrize("value", [math.inf, math.nan])

@@ -95,5 +95,5 @@ def test_reset_forgets_everything_in_place():
     ema, visits = criterion.ema, criterion.visits
     criterion.reset()
     assert criterion.ema is ema
-    assert criterion.visits is visits
+    assert criterion.visits.is_set_to(visits)
     assert_same_table(criterion, SoftTargetLoss(6, CLASSES))

@@ -38,7 +38,7 @@ def assert_refused(operator, spoil, error, message=None, probabilities=False, dr
 @pytest.mark.parametrize("spoiler", SPOILERS)
 @pytest.mark.parametrize(
     "name",
-    ["logits", "target", "index", "ema", "visits", "labels", "label_changes", "rates", "weight"],
+    ["logits", "target", "index", "ema", "visits", "label_changes", "rates", "weight"],
 )
 def test_every_tensor_is_checked(operator, name, spoiler):
     def spoil(arguments):

@@ -1,7 +1,8 @@
 """Saves tiny criteria by every route, with the release that is on the path, and what they hold.
 
-    cd tests/released && PYTHONPATH=CHECKOUT python save_fixtures.py COMMIT
+    cd tests/released && PYTHONPATH=CHECKOUT python save_fixtures.py FOLDER [TABLE ...]
 
+The folder is named for the release's commit, or for the format that it adds.
 It imports nothing from this checkout's tests, so that it runs with any release.
 """
 
@@ -95,13 +96,13 @@ def further_losses(criterion):
 
 def tables():
     has_draws = "draws" in inspect.signature(SoftTargetLoss).parameters
-    return list(TABLES) if has_draws else ["dense"]
+    return sys.argv[2:] or (list(TABLES) if has_draws else ["dense"])
 
 
 def describe(criterion):
     def table():
         names = ("ema", "drawn", "visits", "_labels")
-        state = criterion.state_dict()
+        state = criterion.state_dict() | {"visits": criterion.visits}
         return {name: state[name].tolist() for name in names if name in state}
 
     return {"saved": table(), "losses": further_losses(criterion).tolist(), "after": table()}
@@ -116,6 +117,12 @@ def save_inside_a_tracked_loop(path):
             torch.save(criterion, path)
 
 
+def save_without_zip(folder):
+    """torch's old file format fills the tensors only after the criterion has been unpickled."""
+    criterion = trained(new_criterion("dense"))
+    torch.save(criterion, folder / "unzipped_criterion.pt", _use_new_zipfile_serialization=False)
+
+
 def save_alone(folder):
     from safetensors.torch import save_model
 
@@ -123,6 +130,7 @@ def save_alone(folder):
     torch.save(adaptive, folder / "self_adaptive_criterion.pt")
     expected = {"self_adaptive": describe(adaptive)}
     save_inside_a_tracked_loop(folder / "tracked_criterion.pt")
+    save_without_zip(folder)
     for table in tables()[:2]:
         criterion = trained(new_criterion(table))
         criterion.note = "kept"

@@ -29,7 +29,7 @@ from tests.support.libraries import needs
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 FIXTURES = Path(__file__).parent
-RELEASES = {"c974a85": ["dense"], "36056dc": ["dense", "sampled"]}
+RELEASES = {"c974a85": ["dense"], "36056dc": ["dense", "sampled"], "format_3": ["dense"]}
 SAVED_TABLES = [(release, table) for release, tables in RELEASES.items() for table in tables]
 
 
@@ -152,12 +152,39 @@ def test_a_sharded_checkpoint_opens_in_one_process():
         assert_whole(criterion, "36056dc", table)
 
 
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_criterion_in_torchs_old_file_format(release):
+    assert_whole(unpickled(release, "unzipped_criterion"), release, "dense")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning")
+def test_a_distributed_checkpoint_loads_in_place_with_no_load_state_dict(release):
+    criterion = without_class_weights("dense")
+    change_every_label(criterion)
+    state = {"criterion": criterion.state_dict()}
+    dcp.load(state, checkpoint_id=FIXTURES / release / "dense_distributed")
+    assert_whole(criterion, release, "dense")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_dense_state_opens_in_a_sampled_table(release):
+    dense, sampled = from_state_dict(release, "dense"), new_criterion("sampled", draws=256)
+    sampled.load_state_dict(torch.load(FIXTURES / release / "dense_state.pt"))
+    assert torch.equal(sampled.visits, dense.visits)
+    assert (sampled.averages(range(SAMPLES)) - dense.ema).abs().max() < 1 / 256
+    has_label = (dense.visits > 0) & (release == "format_3")
+    assert sampled.state_dict()["_labels"].tolist() == LABELS.where(has_label, -1).tolist()
+
+
 @each_route
-def test_a_sampled_table_still_knows_its_labels(load):
+@pytest.mark.parametrize(("release", "table"), [("36056dc", "sampled"), ("format_3", "dense")])
+def test_a_table_still_knows_its_labels(release, table, load):
     with pytest.warns(SoftTargetWarning, match=r"sample \d had label"):
-        change_every_label(load("36056dc", "sampled"))
+        change_every_label(load(release, table))
 
 
-def test_a_pickled_dense_table_still_knows_its_labels():
+@pytest.mark.parametrize("name", ["dense_criterion", "unzipped_criterion"])
+def test_a_dense_table_pickled_before_format_3_still_knows_its_labels(name):
     with pytest.warns(SoftTargetWarning, match=r"sample \d had label"):
-        change_every_label(from_pickle("36056dc", "dense"))
+        change_every_label(unpickled("36056dc", name))

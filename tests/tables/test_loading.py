@@ -66,7 +66,10 @@ def test_an_impossible_value_is_refused_with_its_row(saved_draws, draws, key, va
         ("ema", lambda t: t.double() * 1e300, "row 3 of ema"),  # infinite as float32
         ("visits", lambda t: t.float() / 0, "row 0 of visits holds nan"),
         ("visits", lambda t: t / 2, "row 1 of visits holds 0.5"),
-        ("visits", lambda t: t.long() << 32, "row 1 of visits"),
+        ("visits", lambda t: t + (CLASSES + 1 << 32), "row 0 of visits .* a label below 10"),
+        ("visits", lambda t: t - 2**32, "row 0 of visits"),
+        ("visits", lambda t: t + 2**31, "row 0 of visits"),
+        ("visits", lambda t: (t + 2**32).float(), "row 0 of visits"),  # the counts are rounded away
         ("visits", lambda t: t.bool(), "visits must hold integers"),
         ("visits", lambda t: t.to("meta"), "visits is on the meta device"),
         ("_burn_in", lambda t: t.expand(2), "_burn_in must hold one finite number"),
@@ -88,7 +91,7 @@ def test_a_strict_load_with_the_wrong_keys_writes_nothing(draws, assign):
     assert_refused(state, "Missing key", draws, assign=assign)
     criterion = SoftTargetLoss(6, CLASSES, draws=draws, weight=torch.ones(CLASSES))
     assert criterion.load_state_dict(state, strict=False).missing_keys == ["weight"]
-    assert_identical(criterion.visits, state["visits"])
+    assert_identical(criterion.visits, state["visits"].int())
 
 
 def test_a_checkpoint_cast_as_a_whole_still_loads():
@@ -102,12 +105,37 @@ def test_a_checkpoint_cast_as_a_whole_still_loads():
 
 @pytest.mark.parametrize("value", [0, 1e30])
 @pytest.mark.parametrize("init", ["label", "prediction"])
-def test_an_average_that_unnormalised_targets_could_have_started_loads(value, init):
-    state = filled_criterion().state_dict()
+def test_format_1_loads_with_any_average_that_unnormalised_targets_could_start(value, init):
+    state = filled_criterion().state_dict() | {"_format_version": torch.tensor(1)}
     state["ema"][4] = value
     criterion = SoftTargetLoss(6, CLASSES, init=init)
     criterion.load_state_dict(state)
     assert_identical(criterion.ema, state["ema"])
+
+
+@each_table
+@pytest.mark.parametrize("value", [0, 0.2, 1e30])
+def test_an_average_that_is_no_distribution_loads_only_where_labels_start_it(value, draws):
+    state = state_of()
+    state["ema"][4] = value
+    assert_refused(state, "row 4 of ema sums to", draws)
+    filled_criterion(weight=class_weights(), draws=draws, init="label").load_state_dict(state)
+
+
+def test_a_load_key_by_key_checks_the_sums_too():
+    state, criterion = filled_criterion().state_dict(), filled_criterion()
+    state["ema"][4] = 0
+    *first, last = ((key, nn.Parameter(tensor, False)) for key, tensor in state.items())
+    with table_unchanged(criterion):
+        for pair in first:
+            setattr(criterion, *pair)
+        with pytest.raises(RuntimeError, match="row 4 of ema sums to"):
+            setattr(criterion, *last)
+
+
+def test_format_1_holds_no_labels():
+    state = state_of() | {"_format_version": torch.tensor(1)}
+    assert_refused(state | {"visits": state["visits"] + 2**32}, "row 0 of visits")
 
 
 def test_a_pickle_with_an_impossible_average_opens_and_its_table_is_refused():
@@ -158,16 +186,22 @@ def test_a_dense_average_with_no_mass_starts_again_when_drawn_from():
     assert sampled.visits.tolist() == [0, 1, 2, 3, 4, 2]
 
 
-@each_table
-def test_only_a_sampled_table_remembers_labels_over_a_resume(draws):
-    criterion, rows = filled_criterion(draws=draws), random_rows([4])
-    criterion(*rows._replace(target=torch.tensor([1])))
-    criterion.load_state_dict(criterion.state_dict())
-    if draws is None:
-        assert list(criterion.state_dict()) == ["ema", "visits", "_format_version", "_burn_in"]
-        criterion(*rows._replace(target=torch.tensor([2])))
-        return
+@pytest.mark.parametrize(("saved_draws", "draws"), [(None, None), (None, DRAWS), (DRAWS, DRAWS)])
+def test_a_sample_that_resumes_with_another_label_starts_anew(saved_draws, draws):
+    criterion, rows = filled_criterion(draws=saved_draws), random_rows([4, 5])
+    criterion(*rows._replace(target=torch.tensor([1, 1])))
     resumed = SoftTargetLoss(6, CLASSES, draws=draws)
     resumed.load_state_dict(criterion.state_dict())
     with pytest.warns(SoftTargetWarning, match="sample 4 had label 1 and now has label 2"):
-        resumed(*rows._replace(target=torch.tensor([2])))
+        resumed(*rows._replace(target=torch.tensor([2, 1])))
+    assert resumed.visits.tolist() == [0, 1, 2, 3, 1, 7]
+
+
+@each_table
+def test_a_state_with_no_labels_replaces_those_of_the_table(draws):
+    state = filled_criterion().state_dict() | {"_format_version": torch.tensor(1)}
+    criterion, rows = filled_criterion(draws=draws), random_rows([4])
+    criterion(*rows._replace(target=torch.tensor([1])))
+    criterion.load_state_dict(state | {"visits": state["visits"].int()})
+    criterion(*rows._replace(target=torch.tensor([2])))
+    assert criterion.visits[4] == 5

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from softtarget_ext import SoftTargetLoss
+from softtarget_ext import SoftTargetLoss, SoftTargetWarning
 from tests.support.batches import CLASSES, class_weights, loss_and_gradient, random_rows
 from tests.support.tables import (
     assert_identical,
@@ -58,7 +58,8 @@ def test_a_resumed_run_is_bit_identical(store, assign, draws):
 def test_every_key_names_a_tensor_attribute(draws):
     parent = parent_of(filled_criterion(draws=draws, weight=class_weights()))
     state = parent.state_dict()
-    assert_identical({key: operator.attrgetter(key)(parent) for key in state}, dict(state))
+    attributes = {key: operator.attrgetter(key)(parent) for key in state}
+    assert_identical(attributes, state | {"criterion.visits": state["criterion.visits"].int()})
 
 
 def test_format_version_one_stays_readable():
@@ -70,7 +71,38 @@ def test_format_version_one_stays_readable():
     }
     criterion = SoftTargetLoss(2, 2, burn_in=3)
     criterion.load_state_dict(state)
-    assert_identical(dict(criterion.state_dict()), state)
+    changed = {"visits": state["visits"].long(), "_format_version": torch.tensor(3)}
+    assert_identical(dict(criterion.state_dict()), state | changed)
+
+
+def test_a_dense_state_holds_the_tables_own_words():
+    criterion = SoftTargetLoss(3, CLASSES)
+    words = criterion.state_dict()["visits"]
+    criterion(torch.zeros(2, CLASSES), torch.tensor([0, 9]), [0, 2])
+    assert words.tolist() == [1 * 2**32 + 1, 0, 10 * 2**32 + 1]
+    criterion.visits[2] = 7
+    assert words[2] == 10 * 2**32 + 7
+    assert_identical(criterion.visits, torch.tensor([1, 0, 7], dtype=torch.int32))
+
+
+@each_table
+def test_assigned_visits_keep_the_labels_unless_their_number_changes(draws):
+    criterion = SoftTargetLoss(2, CLASSES, draws=draws)
+    criterion(torch.zeros(2, CLASSES), torch.tensor([0, 1]), [0, 1])
+    before = criterion.visits
+    criterion.visits = before + 1
+    assert before.tolist() == [1, 1]
+    with pytest.warns(SoftTargetWarning, match="sample 1 had label 1"):
+        criterion(torch.zeros(2, CLASSES), torch.tensor([0, 0]), [0, 1])
+    assert criterion.visits.tolist() == [3, 1]
+    with table_unchanged(criterion), pytest.raises(TypeError, match=r"must be torch\.int32"):
+        criterion.visits = criterion.visits.long()
+
+    name = "ema" if draws is None else "drawn"
+    setattr(criterion, name, getattr(criterion, name)[:1].clone())
+    criterion.visits = criterion.visits[:1]
+    criterion(torch.zeros(CLASSES), torch.tensor(5), 0)
+    assert criterion.visits.tolist() == [4]
 
 
 def test_loading_keeps_the_tables_address_and_shares_nothing():

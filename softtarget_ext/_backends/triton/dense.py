@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..._checks import check_ranges
-from ..._operands import Batch, DenseTensors, Outputs, Rule
+from ..._operands import Batch, DenseTensors, Outputs, Rule, visit_counts
 from ..alignment import aligned, pack_width
 from . import tiles
 from .reduction import (
@@ -29,6 +29,7 @@ from .reduction import (
 from .repeats import Keys, link
 from .rule import (
     FLOAT32_MAX,
+    NO_LABEL,
     NO_ROW,
     Argmax,
     Chunk,
@@ -50,11 +51,9 @@ from .rule import (
     is_set,
     kernel_batch,
     kernel_rule,
-    label_check,
     make_chunk,
     merge_argmax,
     plan_visit,
-    read_label,
     read_rows,
     reduce_argmax,
     report_changes,
@@ -73,7 +72,8 @@ _FOLDS = tl.constexpr(4)
 
 class KernelDenseTable(NamedTuple):
     ema: tl.tensor  # [samples, classes]
-    visits: Int32s  # [samples]
+    visits: Int32s  # [samples]. With the label check, each is followed by its label + 1.
+    stride: Int32  # of the visits
 
 
 class RawChunk(NamedTuple):
@@ -135,8 +135,10 @@ def _visit(
     # Makes the previous visit's count and label visible to every thread, and keeps the compiler
     # from moving the loads above down to their uses.
     tl.debug_barrier()
-    visits = tl.load(table.visits + rows.sample, rows.is_counted, other=0)
-    label_before = read_label(check, rows)
+    visits = tl.load(table.visits + rows.sample * table.stride, rows.is_counted, other=0)
+    label_before = tl.full(rows.sample.shape, NO_LABEL, tl.int32)
+    if check.is_on != 0:
+        label_before = tl.load(table.visits + 2 * rows.sample + 1, rows.is_counted, other=0) - 1
     label = rows.label
     if batch.probabilities is not None and check.is_on != 0:
         if CLASSES <= BLOCK:
@@ -183,9 +185,9 @@ def _visit(
         )
     tl.debug_barrier()  # every thread has read the count and label, and written its averages
     is_recorded = records & rows.is_counted & result.is_finite
-    tl.store(table.visits + rows.sample, visit.visits_after, is_recorded)
+    tl.store(table.visits + rows.sample * table.stride, visit.visits_after, is_recorded)
     if check.records != 0:
-        tl.store(check.labels + rows.sample, label, is_recorded)
+        tl.store(table.visits + 2 * rows.sample + 1, label + 1, is_recorded)
         report_changes(check, rows.sample, label_before, label, is_recorded)
 
 
@@ -443,19 +445,21 @@ def dense_pass(
     device, (rows, classes) = logits.get_device(), logits.shape
     inputs = kernel_batch(batch, table.visits)
     results, count = kernel_outputs(outputs, inputs, rule)
+    visits, changes = visit_counts(table.visits), table.label_changes
+    is_on = target is not None and table.checks_labels(rule.options)
     if record:
-        links = table.visits.new_empty(2, rows)
+        links = visits.new_empty(2, rows)
         link(device, Keys(samples, inputs.labels, rule.options.ignore_index, rows), links, count)
     else:
-        links = table.visits  # any int32 tensor, since no link is read
+        links = visits  # any int32 tensor, since no link is read
         launch_count(device, count)
     target_dtype = None if target is None else target.dtype
     _variant(classes, logits.dtype, target_dtype, rule.weight is not None).launch(
         device,
         rows,
         inputs,
-        KernelDenseTable(aligned_table.ema, table.visits),
-        label_check(table.labels, table.label_changes if record else None, target is not None),
+        KernelDenseTable(aligned_table.ema, visits, visits.stride(0) if len(visits) > 1 else 1),
+        LabelCheck(is_on, is_on and record and changes is not None, None, changes),
         kernel_rule(rule),
         results,
         links,

@@ -65,7 +65,7 @@ class LabelCheck(NamedTuple):
 
     is_on: Int32
     records: Int32  # whether it also writes the labels, and counts their changes
-    labels: Int32s  # [samples]
+    labels: Int32s  # [samples] of a sampled table; a dense one has them beside its visits
     changes: Int64s  # [4]
 
 

@@ -16,6 +16,8 @@ from softtarget_ext._operands import (
     TableRows,
     Updates,
     gradient_dtype,
+    labels_in,
+    to_words,
 )
 from tests.support.batches import CLASSES, class_weights, random_rows
 from tests.support.comparison import Comparison
@@ -72,7 +74,9 @@ class Table:
         changes = self.changes if record and counts_changes else None
         tensors = self.stored, self.visits, self.labels, changes
         if self.stored.is_floating_point():
-            self.kernels.dense_pass(batch, DenseTensors(*tensors), self.rule, record, outputs)
+            table = DenseTensors(self.stored, to_words(self.visits, self.labels), changes)
+            self.kernels.dense_pass(batch, table, self.rule, record, outputs)
+            self.visits, self.labels = table.visits.int(), labels_in(table.visits)
             return outputs
         table, shapes = SampledTensors(*tensors), ([count, self.stored.shape[1]], count, count)
         updates = Updates(*map(self.visits.new_empty, shapes)) if record else None

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from softtarget_ext import SoftTargetLoss
+from softtarget_ext._operands import labels_in
 from tests.backends.emulator.boundaries import dense_boundaries, staged_boundary
 from tests.support.backends import backend_parameters
 from tests.support.batches import loss_and_gradient, offset_copy, random_rows
@@ -52,4 +53,4 @@ def test_the_first_of_equal_probabilities_in_several_chunks_is_the_label(backend
     logits, target = torch.zeros(2, 1, classes, device=backend.device)
     target[0, 5::CHUNK] = 1 / 3  # all in one thread
     criterion(logits, target, [0])
-    assert criterion._table.tensors.labels.tolist() == [5]
+    assert labels_in(criterion.state_dict()["visits"]).tolist() == [5]

@@ -11,7 +11,7 @@ from tests.support.backends import CPU, BackendUnderTest
 from tests.support.batches import random_rows
 from tests.support.comparison import Comparison
 from tests.support.operators import rule_of
-from tests.support.tables import assert_identical, each_table, fill_table, stored_of
+from tests.support.tables import assert_identical, each_table, fill_table
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def test_every_order_gives_the_same_bits(monkeypatch, rows, classes, draws):
         )
         criterion(logits.flip(0), labels, index)
         loss = criterion(logits.requires_grad_(), labels, index)
-        table = stored_of(criterion), criterion.visits, criterion._table.tensors.labels
+        table = criterion.state_dict().values()
         results.append((loss, *torch.autograd.grad(loss, logits), *table))
     for result in results[1:]:
         assert_identical(result, results[0])

@@ -34,14 +34,19 @@ void record(char** values, cuda::Stream stream) {
   batch = {batch.logits, labels, nullptr, samples, kRows, kClasses, batch.dtype, batch.row_stride};
 
   SampledTable& table = problem.table;
-  problem.ema = problem.allocate<float>(kSamples * kClasses);
+  problem.dense = {problem.allocate<float>(kSamples * kClasses),
+                   problem.allocate<int32_t>(2 * kSamples),
+                   kSamples,
+                   2,
+                   true,
+                   problem.allocate<LabelChanges>(1)};
   table = {problem.allocate<int32_t>(kSamples * draws),
            problem.allocate<int32_t>(kSamples),
            kSamples,
            draws,
            {problem.allocate<int32_t>(kSamples, kNoLabel), problem.allocate<LabelChanges>(1)}};
   if (draws > 0) table.drawn[kSamples * draws - 1] = std::stoi(values[3]);
-  table.visits[kSamples - 1] = std::stoi(values[4]);
+  table.visits[kSamples - 1] = visits_of(problem.dense, kSamples - 1) = std::stoi(values[4]);
   problem.updates = {problem.allocate<int32_t>(kRows * draws), problem.allocate<int32_t>(kRows),
                      problem.allocate<int32_t>(kRows)};
 

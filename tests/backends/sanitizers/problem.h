@@ -11,7 +11,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "../../../csrc/operands.h"
+#include "../../../csrc/rule.h"
 
 namespace softtarget {
 
@@ -39,9 +39,7 @@ class Problem {
   }
 
   bool is_sampled() const { return table.draws > 0; }
-  DenseForward dense_pass() const {
-    return {call, {ema, table.visits, table.samples, table.check}};
-  }
+  DenseForward dense_pass() const { return {call, dense}; }
   SampledForward sampled_pass() const { return {call, table, call.batch.samples, updates}; }
   Commit commit() const { return {call.batch.samples, call.batch.rows, updates, table}; }
 
@@ -71,11 +69,14 @@ class Problem {
       }
       visits = 1 + (rule.action == Action::kObserve ? std::max(visits, rule.burn_in) : visits);
     }
-    if (!std::equal(expected.begin(), expected.end(), table.visits)) {
-      throw std::logic_error("the visits were miscounted");
-    }
-    if (!std::equal(labels.begin(), labels.end(), table.check.labels)) {
-      throw std::logic_error("a label is wrong");
+    for (int64_t sample = 0; sample < table.samples; ++sample) {
+      if (expected[sample] != (is_sampled() ? table.visits[sample] : visits_of(dense, sample))) {
+        throw std::logic_error("the visits were miscounted");
+      }
+      if (table.check.labels && labels[sample] != (is_sampled() ? table.check.labels[sample]
+                                                                : last_label(dense, sample))) {
+        throw std::logic_error("a label is wrong");
+      }
     }
     if (std::any_of(table.drawn, table.drawn + table.samples * table.draws,
                     [this](int32_t drawn) { return drawn < 0 || drawn >= call.batch.classes; })) {
@@ -84,8 +85,8 @@ class Problem {
   }
 
   Forward call = {};
-  SampledTable table = {};  // with no draws, the rest of a dense one
-  float* ema = nullptr;
+  SampledTable table = {};  // with no draws, what the dense one starts from
+  DenseTable dense = {};
   Updates updates = {};    // where a sampled call records
   Backward backward = {};  // where the call has outputs
 
@@ -127,7 +128,6 @@ class Problem {
   void make_table(int samples, int classes, int draws) {
     table = {
         allocate<int32_t>(size_t(samples) * draws), allocate<int32_t>(samples), samples, draws, {}};
-    if (draws == 0) ema = allocate<float>(size_t(samples) * classes, 1.0f / classes);
     if (!is_one_in(4)) {
       table.check = {allocate<int32_t>(samples),
                      is_one_in(4) ? nullptr : allocate<LabelChanges>(1)};
@@ -141,6 +141,23 @@ class Problem {
     }
     for (int sample = 0; sample < samples; ++sample) table.visits[sample] = below(4);
     first_visits_.assign(table.visits, table.visits + samples);
+    if (draws == 0) make_dense_table(samples, classes);
+  }
+
+  void make_dense_table(int samples, int classes) {
+    const bool has_labels = table.check.labels != nullptr;
+    const int stride = has_labels || is_one_in(2) ? 2 : 1;
+    // A view of the words' low halves ends before the last label.
+    dense = {allocate<float>(size_t(samples) * classes, 1.0f / classes),
+             allocate<int32_t>((samples - 1) * stride + 1 + has_labels),
+             samples,
+             stride,
+             has_labels,
+             table.check.changes};
+    for (int sample = 0; sample < samples; ++sample) {
+      visits_of(dense, sample) = table.visits[sample];
+      if (has_labels) store_label(dense, sample, table.check.labels[sample]);
+    }
   }
 
   void make_rule(int classes) {
