@@ -5,7 +5,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from softtarget_ext import SoftTargetLoss
-from softtarget_ext._operands import labels_in
 
 SAMPLES, FEATURES, CLASSES = 23, 6, 5  # no world size divides 23, so samplers pad
 
@@ -47,10 +46,8 @@ class Classifier(nn.Module):
 
 def table_of(criterion):
     """A copy of what the criterion saves of each sample. Of a sharded table, this rank's part."""
-    if criterion.draws is None:
-        tensors = [criterion.ema, criterion.visits, labels_in(criterion._table.tensors.visits)]
-    else:
-        tensors = [criterion.drawn, criterion.visits, criterion._labels]
+    names = ("ema", "visits") if criterion.draws is None else ("drawn", "visits", "_labels")
+    tensors = [getattr(criterion, name) for name in names]
     return tuple(getattr(tensor, "to_local", tensor.detach)().clone() for tensor in tensors)
 
 
