@@ -158,6 +158,7 @@ class Peers:
                 fetched = fetch(exchange, old)
             assert isinstance(new, SampledTensors)
             assert new.labels is not None
+            assert fetched.labels is not None
             new[0][chunk], new.visits[chunk] = fetched.drawn, fetched.visits
             new.labels[chunk] = fetched.labels.where(old >= 0, NO_LABEL)
         table.replace_block(new, len(old_rows))

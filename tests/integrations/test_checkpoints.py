@@ -194,7 +194,7 @@ def test_two_ranks_refresh_each_row_once(rank, size, tmp_path):
             trainer = new_trainer(arguments, softtarget=options)
             trainer.refresh()
             assert_holds(trainer.criterion, predictions(trainer.model, trainer.train_dataset))
-            assert (whole(trainer.criterion.state_dict())["visits"] == 1).all()
+            assert (whole(trainer.criterion.state_dict())["visits"].int() == 1).all()
 
 
 @two_ranks
