@@ -16,11 +16,16 @@ SLOW_TO_INTERPRET = {
     "test_class_counts",
     "test_class_counts_with_options",
     "test_draw_counts",
+    "test_labels_that_change_now_and_then_follow_the_rule",
+    "test_masking_classes_that_have_mass",
+    "test_masking_under_each_option",
     "test_no_bias_by_class_position_or_size",
     "test_opcheck",
     "test_padded_rows_have_the_bits_of_contiguous_ones",
     "test_streams_follow_the_rule",
     "test_the_draws_do_not_depend_on_the_batch_or_the_address",
+    "test_the_gap_is_1000_below_the_largest_logit_wherever_that_is",
+    "test_the_row_has_the_bits_of_a_new_samples",
 }
 
 

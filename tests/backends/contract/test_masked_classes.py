@@ -60,7 +60,7 @@ def test_masking_classes_that_have_mass(compare, classes, dtype, value):
     ],
     ids=["lagged", "from-label", "confidence", "all", "long"],
 )
-def test_options(compare, classes, options, probabilities, record):
+def test_masking_under_each_option(compare, classes, options, probabilities, record):
     comparison = compare(num_classes=classes, reduction="none", **options).filled()
     rows = random_rows([4, 2, 3, 1], classes, probabilities=probabilities)
     comparison.step(with_masks(rows, -2000), record=record)
@@ -156,6 +156,20 @@ def test_masked_classes_without_mass_cost_nothing(compare, classes):
     rows.target[0::2], rows.target[1::2] = classes - 1, 1
     loss, _ = comparison.step(rows)
     assert loss.isfinite()
+
+
+@pytest.mark.parametrize("classes", [CLASSES, 1000])
+def test_masked_classes_without_mass_change_no_bit(backend, compare, classes):
+    masked = compare(num_classes=classes, burn_in=0, update_every=1).criterion
+    unlikely = copy.deepcopy(masked)
+    for _ in range(2):
+        logits, target, index = random_rows([0, 1, 0], classes).to(backend.device)
+        results = []
+        for criterion, value in [(masked, -math.inf), (unlikely, -900)]:
+            logits[:, 4:7] = value
+            results.append(loss_and_gradient(criterion, logits, target, index))
+        assert_identical(*results)
+    assert_same_table(masked, unlikely)
 
 
 def test_a_masked_class_of_weight_zero_costs_nothing(compare):
