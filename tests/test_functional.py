@@ -32,7 +32,7 @@ def assert_function_is_module(module_options, function_options, record=True):
         soft_target_cross_entropy, ema=owner.ema, visits=owner.visits, **function_options
     )
     rows = random_rows([0, 1, 2, 3, 4, 5, 4])
-    rows.target[-1] = 3
+    rows.target[rows.index == 2] = 3
     assert_identical(
         loss_and_gradient(functools.partial(function, record=record), *rows),
         loss_and_gradient(functools.partial(module, record=record), *rows),

@@ -1,5 +1,6 @@
 """Training in which the method cannot be acting is stopped, and a changed label is reported."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -12,7 +13,6 @@ from tests.support.batches import CLASSES, random_rows
 from tests.support.tables import assert_identical, each_table, table_unchanged
 
 pytestmark = pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning")
-may_warn = pytest.mark.filterwarnings("ignore::softtarget_ext.SoftTargetWarning")
 
 
 def run_epochs(criterion, epochs, backward=True, call=None, passes=1):
@@ -104,11 +104,12 @@ def test_padding_does_not_shorten_an_epoch():
 
 
 def run_labelled_epoch(criterion, labels, index=None):
-    for batch in (torch.randperm(len(labels)) if index is None else index).split(16):
-        criterion(torch.randn(len(batch), CLASSES), labels[batch], batch)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SoftTargetWarning)
+        for batch in (torch.randperm(len(labels)) if index is None else index).split(16):
+            criterion(torch.randn(len(batch), CLASSES), labels[batch], batch)
 
 
-@may_warn
 @each_table
 @pytest.mark.parametrize(("share", "epochs"), [(1, 3), (0.3, 5)])
 def test_labels_that_keep_changing_are_an_error(draws, share, epochs):
@@ -121,7 +122,6 @@ def test_labels_that_keep_changing_are_an_error(draws, share, epochs):
         run_labelled_epoch(criterion, labels)
 
 
-@may_warn
 @each_table
 @pytest.mark.parametrize("with_replacement", [False, True])
 def test_relabelling_now_and_then_or_of_a_few_samples_never_raises(draws, with_replacement):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from softtarget_ext import SoftTargetLoss
 from softtarget_ext.functional import soft_target_cross_entropy
-from tests.support.problem import CLASSES, assert_same_bits, draw, new_criterion
+from tests.support.problem import CLASSES, assert_same_bits, draw, new_criterion, soft_labels
 from tests.support.tables import each_table
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -50,7 +50,7 @@ def test_batch_sizes_and_schedules_do_not_recompile(device, draws):
     ("options", "form"),
     [
         ({"reduction": "none"}, lambda z, y, i: (z.t()[None], y[None], i[None])),
-        ({"reduction": "sum", "init": "label"}, lambda z, y, i: (z, z.flip(0).softmax(1), i)),
+        ({"reduction": "sum", "init": "label"}, lambda z, y, i: (z, soft_labels(z, y), i)),
         ({"weight": torch.linspace(1, 2, CLASSES), "ignore_index": 1}, lambda *batch: batch),
         ({"label_smoothing": 0.1}, lambda z, y, i: (z.bfloat16(), y.int(), i.int())),
         ({"backend": "torch"}, lambda z, y, i: (z.half(), y, i)),

@@ -104,7 +104,6 @@ def test_on_every_back_end(backend, dtype, reduction, keywords):
 
 
 @each_table
-@pytest.mark.filterwarnings("ignore:the loss has been back-propagated")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("is_training", [True, False], ids=["training", "evaluation"])
@@ -112,7 +111,8 @@ def test_every_option_together(draws, dtype, reduction, is_training):
     options = {"weight": class_weights(), "label_smoothing": 0.1, "reduction": reduction}
     criterion = SoftTargetLoss.self_adaptive(6, CLASSES, burn_in=1, draws=draws, **options)
     for _ in range(3):
-        assert_agree(criterion.train(is_training), make_problem(dtype), logit_scale=0.5, softcap=4)
+        problem = make_problem(dtype) if is_training else make_problem(dtype)._replace(index=None)
+        assert_agree(criterion.train(is_training), problem, logit_scale=0.5, softcap=4)
 
 
 @each_table

@@ -71,7 +71,7 @@ def test_ranks_may_bring_different_types_and_shapes(rank, size):
 def test_a_sample_on_several_ranks_is_visited_in_rank_order(rank, size):
     shared = new_criterion(burn_in=0, update_every=1, beta=0.5)
     certain = torch.eye(CLASSES).log()[rank]
-    shared(certain, torch.tensor(rank), 4)
+    shared(certain, torch.tensor(0), 4)
     expected = {2: [0.5, 0.5, 0, 0, 0], 3: [0.25, 0.25, 0.5, 0, 0]}[size]
     assert shared.ema[4].tolist() == expected
     assert shared.visits[4] == shared.visits.sum() == size

@@ -29,6 +29,7 @@ from tests.support.problem import (
     draw,
     new_dataset,
     new_model,
+    soft_labels,
     whole_table_of,
 )
 from tests.support.tables import DRAWS, assert_identical
@@ -109,7 +110,7 @@ def test_other_types_and_probability_targets(rank, size, kind, dtype):
     shared, alone = pair(**kind, init="label")
     for number in range(5):
         batches = [draw(7, 10 * number + r) for r in range(size)]
-        step(shared, alone, [(z.to(dtype), z.flip(0).softmax(1), i) for z, _, i in batches], rank)
+        step(shared, alone, [(z.to(dtype), soft_labels(z, y), i) for z, y, i in batches], rank)
     assert_same_bits(shared, alone)
 
 

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import warnings
 from unittest import mock
 
 import pytest
@@ -15,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, DistributedSampler
 
-from softtarget_ext import SoftTargetLoss, SoftTargetWarning
+from softtarget_ext import SoftTargetLoss
 from softtarget_ext._backends.native import CpuBackend
 from softtarget_ext._ranks import peers
 from softtarget_ext.diagnostics import colabel_covariance, find_label_issues
@@ -242,13 +241,11 @@ def test_reductions_of_the_visits_cover_every_block(rank, size):
 
 
 @on_every_rank
-def test_a_rank_with_no_averages_of_its_own_does_not_warn_of_an_idle_table(rank, size):
+def test_a_rank_with_no_averages_of_its_own_does_not_take_the_table_for_empty(rank, size):
     shared = new_criterion(**SHARDED, online=False)
     shared.observe(torch.zeros(CLASSES), 0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", SoftTargetWarning)
-        shared(*draw(2 * SAMPLES, rank))
-    with pytest.warns(SoftTargetWarning, match="no sample has an average"):
+    shared(*draw(2 * SAMPLES, rank))
+    with pytest.raises(RuntimeError, match="no sample has an average"):
         new_criterion(**SHARDED, online=False)(*draw(2 * SAMPLES, rank))
 
 

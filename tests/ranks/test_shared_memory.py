@@ -35,7 +35,8 @@ def test_ranks_started_with_one_criterion_count_each_visit_once(world, kind, is_
 def visit_own_samples(rank, size, model):
     for turn in range(size):
         if turn == rank:
-            model["criterion"](*draw(rank + 1, 0)[:2], list(range(rank + 1)))
+            index = torch.arange(rank + 1)
+            model["criterion"](draw(rank + 1, 0)[0], index, index)
         dist.barrier()
     model["criterion"].gamma = 0.9
 

@@ -32,6 +32,11 @@ def draw(rows, seed, width=CLASSES):
     return values, 3 * index % CLASSES, index
 
 
+def soft_labels(logits, labels):
+    """Probabilities that differ at each call, and are always largest at the label."""
+    return 0.6 * nn.functional.one_hot(labels, CLASSES) + 0.4 * logits.flip(0).softmax(1)
+
+
 class Classifier(nn.Module):
     """A model that owns its criterion."""
 
