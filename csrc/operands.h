@@ -97,7 +97,8 @@ struct Updates {
   int32_t* labels;  // [rows], or null if labels are not checked
 };
 
-// It only reads the table. `outputs.gradient` may be `batch.logits` itself.
+// It only reads the table, which may hold just the rows that were gathered for the batch. So
+// `batch.samples` are positions in it. `outputs.gradient` may be `batch.logits` itself.
 struct SampledForward : Forward {
   SampledTable table;
   const int64_t* seeds;  // [rows]: the sample numbers that the draws are hashed from
@@ -121,7 +122,7 @@ struct Transposition {
 
 struct Backward {
   const void* gradient;  // as the forward pass left it
-  const float* scale;    // [rows]
+  const float* scale;    // [2, rows]: the factors. An ignored row has neither scale nor mass.
   const void* upstream;  // [rows], or one value
   void* result;          // may be `gradient` itself
   int rows;

@@ -81,7 +81,7 @@ class CheckedRows {
   double divisor() const { return divisor_; }
   Constants constants() const { return constants_; }
 
-  // The message is that of check_draws in softtarget_ext/_checks.py.
+  // The message is that of check_table_rows in softtarget_ext/_checks.py.
   void check_draws(const SampledForward& call) const {
     const SampledTable& table = call.table;
     constexpr size_t kPrefetchDistance = 8;

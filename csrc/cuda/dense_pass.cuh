@@ -164,9 +164,9 @@ struct RowView {
   int label;
 };
 
-// Without kHasOptions there are no class weights or probability targets, and the arithmetic has no
-// branch at all: packs past the row's end hold values that add nothing, and are never stored.
-template <typename T, typename Tiling, bool kHasOptions>
+// Without kHasClassInputs there are no class weights or probability targets, and the arithmetic has
+// no branch at all: packs past the row's end hold values that add nothing, and are never stored.
+template <typename T, typename Tiling, bool kHasClassInputs>
 class Chunk {
  public:
   // All of the chunk's loads are in flight before any is waited for.
@@ -231,7 +231,7 @@ class Chunk {
       float gradient[kWidth];
       // Without options, a class past the end can pass for one of probability 0, which has the
       // least average. That saves a test for each pack.
-      const bool is_inside = !kHasOptions || offset < remaining_;
+      const bool is_inside = !kHasClassInputs || offset < remaining_;
       for_each_column(pack, offset, is_inside, logits_.exps(pack, offset, shift_),
                       [&](int i, auto column) {
                         average.values[i] = result.mix(row_.visit.average, column);
@@ -260,17 +260,17 @@ class Chunk {
                         : is_inside                       ? floor
                                                           : 0;
     }
-    if (const float* given = row_.call.batch.probabilities; kHasOptions && given && is_inside) {
+    if (const float* given = row_.call.batch.probabilities; kHasClassInputs && given && is_inside) {
       label = load_pack<kWidth>(given + row_.batch_offset + first_ + offset);
       for (float& value : label.values) value = floor + label_scale * value;
     }
-    if (const float* weights = row_.call.rule.weight; kHasOptions && weights && is_inside) {
+    if (const float* weights = row_.call.rule.weight; kHasClassInputs && weights && is_inside) {
       weight = load_pack<kWidth>(weights + first_ + offset);
     }
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const float exp = exps.values[i], stored = stored_[pack].values[i];
-      if constexpr (kHasOptions) {
+      if constexpr (kHasClassInputs) {
         step(i, Column<float, float>{exp, stored, label.values[i], weight.values[i]});
       } else {
         step(i, Column<float, Unweighted>{exp, stored, label.values[i], {}});
@@ -313,10 +313,10 @@ SOFTTARGET_INLINE RowResult finish_sweep(const Mix& target, RowSums<float> sums,
 }
 
 // Processes one row. `max_average` is set to this thread's largest average.
-template <typename T, typename Tiling, bool kHasOptions>
+template <typename T, typename Tiling, bool kHasClassInputs>
 SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
   using Group = typename Tiling::Group;
-  using RowChunk = Chunk<T, Tiling, kHasOptions>;
+  using RowChunk = Chunk<T, Tiling, kHasClassInputs>;
   const int first = opaque(Tiling::first_class());
   float lowest = INFINITY;
   if constexpr (Tiling::kIsOneChunk) {
@@ -356,7 +356,7 @@ SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
 
 // The same, class by class, with masked classes left out of the average's part of the target. Each
 // thread has the classes that it has in a Chunk.
-template <typename T, typename Tiling, bool kHasOptions>
+template <typename T, typename Tiling, bool kHasClassInputs>
 SOFTTARGET_INLINE RowResult sweep_masked_row(const RowView& row, float& max_average) {
   using Group = typename Tiling::Group;
   const Forward& call = row.call;
@@ -370,11 +370,11 @@ SOFTTARGET_INLINE RowResult sweep_masked_row(const RowView& row, float& max_aver
   shift = Group::max(shift);
   const auto shifted_logit = [&](int at) { return static_cast<float>(logits[at]) - shift; };
   const auto column_at = [&](int at, float shifted) {
-    const float* const given = kHasOptions ? call.batch.probabilities : nullptr;
+    const float* const given = kHasClassInputs ? call.batch.probabilities : nullptr;
     const float label = given ? given[row.batch_offset + at] : at == row.label;
     return Column<float, float>{__expf(shifted), row.visit.reads_table ? row.average[at] : 0,
                                 row.constants.floor + row.constants.label_scale * label,
-                                kHasOptions && call.rule.weight ? call.rule.weight[at] : 1};
+                                kHasClassInputs && call.rule.weight ? call.rule.weight[at] : 1};
   };
   const RowResult result = finish_in_group<Group>(
       row.visit.target, masked_sums<Tiling>(row.visit, classes, shifted_logit, column_at));
@@ -401,7 +401,7 @@ SOFTTARGET_INLINE RowResult sweep_masked_row(const RowView& row, float& max_aver
 
 // With `is_chained`, the group of a sample's first row processes all of that sample's rows in order
 // (see rule.h). Without it the links are not read, and rows are independent.
-template <typename T, typename Tiling, bool kHasOptions>
+template <typename T, typename Tiling, bool kHasClassInputs>
 __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     dense_rows(const DenseForward call, const Constants constants, const Workspace workspace,
                bool is_chained) {
@@ -427,7 +427,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     const int next = opaque(is_chained) ? next_row<Group>(call, workspace, row, sample) : kNoRow;
     const int64_t start = int64_t{row} * batch.classes;
     const int32_t own_label =
-        kHasOptions && table.has_labels && batch.probabilities
+        kHasClassInputs && table.has_labels && batch.probabilities
             ? first_largest<Tiling>(batch.probabilities + start, batch.classes)
             : static_cast<int32_t>(label);
     const Visit visit = plan_visit(call.rule, visits, is_relabelled(before, own_label));
@@ -435,7 +435,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     float* const average = call.table.ema + sample * batch.classes;
     const RowView view = {call, constants, scale, visit, start, average, own_label};
     float max_average = 0;
-    RowResult result = sweep_row<T, Tiling, kHasOptions>(view, max_average);
+    RowResult result = sweep_row<T, Tiling, kHasClassInputs>(view, max_average);
 
     // Worked out again, so that the sweeps need no registers for what only the rest reads.
     row = opaque(row);
@@ -444,13 +444,13 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
         plan_visit(call.rule, opaque(visits), is_relabelled(opaque(before), own_label));
     if (!result.is_finite) {
       const int64_t classes = opaque(batch.classes);
-      result =
-          sweep_masked_row<T, Tiling, kHasOptions>({call, constants, scale, made, row * classes,
-                                                    call.table.ema + sample * classes, own_label},
-                                                   max_average);
+      result = sweep_masked_row<T, Tiling, kHasClassInputs>(
+          {call, constants, scale, made, row * classes, call.table.ema + sample * classes,
+           own_label},
+          max_average);
     }
-    report_visit<Group, kHasOptions>(call, workspace, row, own_label, scale, made, result,
-                                     max_average);
+    report_visit<Group, kHasClassInputs>(call, workspace, row, own_label, scale, made, result,
+                                         max_average);
     if (result.is_finite) visits = made.visits_after;
     if (writes_labels && result.is_finite) {
       if (Group::thread_rank() == 0) compare_labels(*table.changes, sample, before, own_label);

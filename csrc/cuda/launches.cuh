@@ -75,13 +75,13 @@ void launch_reduction(const Forward& call, const Workspace& workspace, const Lau
 }
 
 // With the first config that holds a row, or else the last.
-template <typename T, bool kHasOptions, typename Config, typename... Longer, typename Launch>
+template <typename T, bool kHasClassInputs, typename Config, typename... Longer, typename Launch>
 void launch_dense_rows(const DenseForward& call, const Workspace& workspace, bool is_chained,
                        const Launch& launch) {
   const Batch& batch = call.batch;
   if constexpr (sizeof...(Longer) > 0) {
     if (batch.classes > Config::kMaxClasses)
-      return launch_dense_rows<T, kHasOptions, Longer...>(call, workspace, is_chained, launch);
+      return launch_dense_rows<T, kHasClassInputs, Longer...>(call, workspace, is_chained, launch);
   }
   using Wide = Tiling<Config, kWidePack>;
   const bool is_wide = batch.classes % kWidePack == 0 && !has_offset_input(call) &&
@@ -92,7 +92,8 @@ void launch_dense_rows(const DenseForward& call, const Workspace& workspace, boo
     static_assert(Wide::kMaxBlockSize / kWarp * kWarpBytes + kMaxStaticSharedBytes <= 48 * 1024);
     shape.shared_bytes = shape.group_size * shape.groups_per_block / kWarp * kWarpBytes;
   }
-  launch(is_wide ? dense_rows<T, Wide, kHasOptions> : dense_rows<T, Tiling<Config, 1>, kHasOptions>,
+  launch(is_wide ? dense_rows<T, Wide, kHasClassInputs>
+                 : dense_rows<T, Tiling<Config, 1>, kHasClassInputs>,
          shape, call, constants_of(call), workspace, is_chained);
 }
 
@@ -118,7 +119,7 @@ void launch_dense_pass(const DenseForward& call, const Workspace& workspace, con
   launch_reduction(call, workspace, launch);
 }
 
-template <bool kHasOptions, typename Config, typename Launch>
+template <bool kHasClassInputs, typename Config, typename Launch>
 void launch_sampled_rows(const SampledForward& call, const Workspace& workspace,
                          const Launch& launch) {
   using Chosen = Tiling<Config, 1>;
@@ -131,7 +132,7 @@ void launch_sampled_rows(const SampledForward& call, const Workspace& workspace,
                                               shape.group_size * Config::kPerThread,
                                               launch.shared_budget() / shape.groups_per_block);
     shape.shared_bytes = shape.groups_per_block * layout.group_bytes;
-    launch(sampled_rows<T, Chosen, kHasOptions>, shape, call, constants_of(call), workspace,
+    launch(sampled_rows<T, Chosen, kHasClassInputs>, shape, call, constants_of(call), workspace,
            layout);
   });
 }

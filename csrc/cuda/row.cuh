@@ -223,14 +223,14 @@ SOFTTARGET_INLINE void report_row(const Forward& call, const Workspace& workspac
 
 // Reports a row that is not ignored. `scale` is what its gradient was multiplied by, and
 // `max_average` is this thread's largest average.
-template <typename Group, bool kHasOptions>
+template <typename Group, bool kHasClassInputs>
 SOFTTARGET_INLINE void report_visit(const Forward& call, const Workspace& workspace, int row,
                                     int label, float scale, const Visit& visit,
                                     const RowResult& result, float max_average) {
   const Rule& rule = call.rule;
   const bool is_weighted = rule.weighs_by_confidence && visit.has_average && result.is_finite;
   const float confidence = is_weighted ? Group::max(max_average) : 1;
-  const float share = kHasOptions && call.batch.labels && rule.weight ? rule.weight[label] : 1;
+  const float share = kHasClassInputs && call.batch.labels && rule.weight ? rule.weight[label] : 1;
   report_row(call, workspace, row, confidence * result.loss(), confidence * share, confidence,
              scale * result.mass);
 }

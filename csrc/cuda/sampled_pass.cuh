@@ -77,11 +77,11 @@ struct SharedLayout {
 // draws must not. So logits are copied to shared memory in aligned 16-byte packs, and then read
 // from there one by one, by class number.
 
-// Without kHasOptions there are no class weights or probability targets.
-template <typename T, bool kHasOptions>
+// Without kHasClassInputs there are no class weights or probability targets.
+template <typename T, bool kHasClassInputs>
 class SampledRow {
  public:
-  using Weight = std::conditional_t<kHasOptions, float, Unweighted>;
+  using Weight = std::conditional_t<kHasClassInputs, float, Unweighted>;
   static constexpr int kWidth = kMaxPackBytes / sizeof(T);
 
   // `buffer` is aligned to a pack, and holds the longest window plus one pack.
@@ -102,11 +102,11 @@ class SampledRow {
 
   // Each is null if the call has none.
   SOFTTARGET_INLINE const float* weights() const {
-    return kHasOptions ? call.rule.weight : nullptr;
+    return kHasClassInputs ? call.rule.weight : nullptr;
   }
   SOFTTARGET_INLINE const float* probabilities() const {
     const float* const all = call.batch.probabilities;
-    return kHasOptions && all ? all + int64_t{row_} * classes() : nullptr;
+    return kHasClassInputs && all ? all + int64_t{row_} * classes() : nullptr;
   }
 
   // Makes [begin, end) the window. `begin` is a multiple of kWidth, so that the copy has the
@@ -137,7 +137,7 @@ class SampledRow {
   }
 
   SOFTTARGET_INLINE Weight weight(int at) const {
-    if constexpr (kHasOptions) {
+    if constexpr (kHasClassInputs) {
       return weights() ? weights()[at] : 1;
     } else {
       return {};
@@ -146,7 +146,8 @@ class SampledRow {
 
   // The smoothed label of a class, leaving out the 1 of an integer label.
   SOFTTARGET_INLINE float smoothed(float probability) const {
-    return kHasOptions ? constants.floor + constants.label_scale * probability : constants.floor;
+    return kHasClassInputs ? constants.floor + constants.label_scale * probability
+                           : constants.floor;
   }
 
   // What an integer label adds to smoothed().
@@ -469,9 +470,9 @@ SOFTTARGET_INLINE void draw_row(const Row& row, const Visit& visit, const RowRes
 // ---- Second sweep -------------------------------------------------------------------------------
 // It writes the gradient. That is elementwise, so threads can take packs by address.
 
-template <typename T, typename Group, bool kHasOptions>
+template <typename T, typename Group, bool kHasClassInputs>
 class GradientWriter {
-  using Row = SampledRow<T, kHasOptions>;
+  using Row = SampledRow<T, kHasClassInputs>;
   using RowColumn = Column<float, typename Row::Weight>;
 
  public:
@@ -544,7 +545,7 @@ class GradientWriter {
 
     // Backwards, because the logits that were read last are the likeliest to be in L2. Streaming
     // accesses keep the gradient, and logits that are no longer needed, from evicting the rest.
-    constexpr int kInFlight = kIsGlobal && !kHasOptions ? 4 : 1;
+    constexpr int kInFlight = kIsGlobal && !kHasClassInputs ? 4 : 1;
     const int stride = Group::size() * kWidth;
     int last = range.packs_end - (static_cast<int>(Group::thread_rank()) + 1) * kWidth;
 #pragma unroll 1
@@ -576,7 +577,7 @@ class GradientWriter {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       RowColumn column = {exp(logits.values[i]), 0, row_.smoothed(probabilities.values[i]), {}};
-      if constexpr (kHasOptions) {
+      if constexpr (kHasClassInputs) {
         column.weight = weights.values[i];
         max_average = fmaxf(max_average, average_of(column));
       }
@@ -611,12 +612,12 @@ SOFTTARGET_INLINE void write_update(const Updates& updates, int row, int32_t vis
   if (updates.labels) updates.labels[row] = label;
 }
 
-template <typename T, typename Tiling, bool kHasOptions>
+template <typename T, typename Tiling, bool kHasClassInputs>
 __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     sampled_rows(const SampledForward call, const Constants constants, const Workspace workspace,
                  const SharedLayout layout) {
   using Group = typename Tiling::Group;
-  using Writer = GradientWriter<T, Group, kHasOptions>;
+  using Writer = GradientWriter<T, Group, kHasClassInputs>;
   const Batch& batch = call.batch;
   const Updates& updates = call.updates;
   const int row = Group::row(), draws = call.table.draws;
@@ -637,7 +638,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   const int32_t last_label = labels ? labels[sample] : kNoLabel;
   const SharedArrays<T> shared = layout.arrays<T>(draws);
   if (Group::thread_rank() == 0) shared.state->scale = scale;
-  SampledRow<T, kHasOptions> view(call, constants, row, static_cast<int>(label), shared.window);
+  SampledRow<T, kHasClassInputs> view(call, constants, row, static_cast<int>(label), shared.window);
   const SparseClasses<T, Group> sparse(shared, call.table.drawn + sample * draws, draws,
                                        view.label);
   const ThreadSums own = sum_row<Tiling>(view, layout);
@@ -674,8 +675,8 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
   float max_average = state.needs_masks ? writer.write_masked_row() : writer.write_row();
   Group::sync();  // the sparse classes overwrite what other threads wrote
   max_average = fmaxf(max_average, sparse.write_gradient(view, writer));
-  report_visit<Group, kHasOptions>(call, workspace, row, view.label, state.scale, state.visit,
-                                   state.result, max_average);
+  report_visit<Group, kHasClassInputs>(call, workspace, row, view.label, state.scale, state.visit,
+                                       state.result, max_average);
 }
 
 }  // namespace softtarget::cuda

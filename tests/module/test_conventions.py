@@ -43,12 +43,12 @@ def test_reset_parameters_forgets_averages_visits_and_labels(draws):
 def test_a_shallow_copy_shares_the_table_and_nothing_that_can_be_assigned(draws, name, value):
     criterion, rows = filled_criterion(draws=draws), random_rows([4, 5])
     untouched, changed = copy.deepcopy(criterion), copy.deepcopy(criterion)
-    twin = copy.copy(criterion)
-    for each in (twin, changed):
+    duplicate = copy.copy(criterion)
+    for each in (duplicate, changed):
         setattr(each, name, value)
-    assert_identical(twin(*rows, record=False), changed(*rows, record=False))
+    assert_identical(duplicate(*rows, record=False), changed(*rows, record=False))
     assert_identical(criterion(*rows), untouched(*rows))
-    assert twin.visits.is_set_to(criterion.visits)
+    assert duplicate.visits.is_set_to(criterion.visits)
 
 
 @pytest.mark.parametrize("value", [math.inf, math.nan])

@@ -30,12 +30,12 @@ CONVERSIONS = {
 @pytest.mark.parametrize("convert", CONVERSIONS.values(), ids=CONVERSIONS)
 def test_converting_a_parent_leaves_the_table_and_the_rates_exact(convert):
     criterion = filled_criterion(beta=0.99, gamma=0.3)
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     convert(nn.Sequential(nn.Linear(2, CLASSES), criterion))
     assert (criterion.ema.dtype, criterion.visits.dtype) == (torch.float32, torch.int32)
     rows = random_rows([4, 2])
-    assert_identical(criterion(*rows), twin(*rows))
-    assert_same_table(criterion, twin)
+    assert_identical(criterion(*rows), duplicate(*rows))
+    assert_same_table(criterion, duplicate)
 
 
 def test_the_table_is_neither_a_parameter_nor_a_buffer():
@@ -47,7 +47,7 @@ def test_the_table_is_neither_a_parameter_nor_a_buffer():
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_meta_call_gives_a_shape_and_harms_nothing(reduction):
     criterion = filled_criterion(weight=class_weights(), reduction=reduction)
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     rows = random_rows([4, 2])
     logits, target, index = rows.to("meta")
     loss = criterion(logits.requires_grad_(), target, index)
@@ -55,8 +55,8 @@ def test_a_meta_call_gives_a_shape_and_harms_nothing(reduction):
     criterion.observe(logits, index)
     assert loss.is_meta
     assert loss.shape == ((2,) if reduction == "none" else ())
-    assert_identical(criterion(*rows), twin(*rows))
-    assert_same_table(criterion, twin)
+    assert_identical(criterion(*rows), duplicate(*rows))
+    assert_same_table(criterion, duplicate)
 
 
 def test_a_meta_call_of_the_functional_form():

@@ -16,11 +16,12 @@ INTEGER_TYPES = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bi
 
 def assert_acts_as(clean, **brought):
     criterion = filled_criterion(reduction="none")
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     assert_identical(
-        loss_and_gradient(criterion, *clean._replace(**brought)), loss_and_gradient(twin, *clean)
+        loss_and_gradient(criterion, *clean._replace(**brought)),
+        loss_and_gradient(duplicate, *clean),
     )
-    assert_same_table(criterion, twin)
+    assert_same_table(criterion, duplicate)
 
 
 @pytest.mark.parametrize("dtype", [*INTEGER_TYPES, torch.uint64], ids=str)
@@ -84,13 +85,13 @@ def test_expanded_tensors():
 )
 def test_a_single_row_without_a_batch_dimension(index, label_shape):
     criterion = filled_criterion()
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     rows = random_rows([4])
     loss, gradient = loss_and_gradient(
         criterion, rows.logits[0], rows.target.view(label_shape), index
     )
-    assert_identical((loss, gradient[None]), loss_and_gradient(twin, *rows))
-    assert_same_table(criterion, twin)
+    assert_identical((loss, gradient[None]), loss_and_gradient(duplicate, *rows))
+    assert_same_table(criterion, duplicate)
 
 
 @pytest.mark.parametrize("probabilities", [False, True], ids=["labels", "soft"])
@@ -102,13 +103,13 @@ def test_each_pixel_is_filed_under_its_own_index(layout, probabilities):
         return tensor.view(2, 2, 3, CLASSES).permute(0, 3, 1, 2).contiguous(memory_format=layout)
 
     criterion = filled_criterion(reduction="none")
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     rows = random_rows(torch.randperm(12) % 6, probabilities=probabilities)
-    expected = [as_images(result) for result in loss_and_gradient(twin, *rows)]
+    expected = [as_images(result) for result in loss_and_gradient(duplicate, *rows)]
     assert_identical(loss_and_gradient(criterion, *map(as_images, rows)), expected)
     criterion.observe(as_images(rows.logits), as_images(rows.index))
-    twin.observe(rows.logits, rows.index)
-    assert_same_table(criterion, twin)
+    duplicate.observe(rows.logits, rows.index)
+    assert_same_table(criterion, duplicate)
 
 
 def test_a_float64_probability_target_from_numpy():

@@ -72,8 +72,8 @@ def unfused(criterion, problem, logit_scale=1.0, softcap=None, **keywords):
 
 def assert_agree(criterion, problem, upstream=None, autocast=None, **keywords):
     """Each tensor may be off by a few roundings of its largest element."""
-    twin, results = copy.deepcopy(criterion), []
-    for call, each in ((fused, criterion), (unfused, twin)):
+    duplicate, results = copy.deepcopy(criterion), []
+    for call, each in ((fused, criterion), (unfused, duplicate)):
         with torch.autocast(problem.input.device.type, autocast, enabled=autocast is not None):
             loss = call(each, problem, **keywords)
         scale = torch.ones_like(loss) if upstream is None else upstream.to(loss)
@@ -84,7 +84,7 @@ def assert_agree(criterion, problem, upstream=None, autocast=None, **keywords):
         torch.testing.assert_close(
             actual, expected, rtol=0, atol=rounding * expected.abs().max().item()
         )
-    assert_same_table(criterion, twin)
+    assert_same_table(criterion, duplicate)
 
 
 @pytest.mark.parametrize(

@@ -46,10 +46,10 @@ def test_observe_inside_a_checkpoint_never_counts_twice(use_reentrant):
 
 def test_a_loss_outside_a_checkpoint_is_unaffected(use_reentrant):
     criterion = filled_criterion()
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     logits, target, index = random_rows([4, 2])
     logits.requires_grad_()
-    expected = torch.autograd.grad(twin(logits.tanh(), target, index), logits)
+    expected = torch.autograd.grad(duplicate(logits.tanh(), target, index), logits)
     criterion(checkpoint(torch.tanh, logits, use_reentrant=use_reentrant), target, index).backward()
     assert_identical([logits.grad], expected)
-    assert_same_table(criterion, twin)
+    assert_same_table(criterion, duplicate)

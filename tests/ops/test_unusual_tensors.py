@@ -63,10 +63,13 @@ OPERANDS = ["target", "index", "ema", "visits", "weight"]
 )
 def test_a_subclass_acts_as_the_tensor_that_it_stands_for(name, convert):
     criterion = filled_criterion()
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     rows = random_rows([4, 2])
-    assert call_function(criterion, rows, name, convert).item() == call_function(twin, rows).item()
-    assert_same_table(criterion, twin)
+    assert (
+        call_function(criterion, rows, name, convert).item()
+        == call_function(duplicate, rows).item()
+    )
+    assert_same_table(criterion, duplicate)
 
 
 @pytest.mark.parametrize("name", OPERANDS)
@@ -123,11 +126,11 @@ def negated_lazily(tensor):
 @pytest.mark.parametrize("name", ["input", "target", "index", "weight"])
 def test_a_lazily_negated_operand_acts_as_its_values(name, probabilities):
     criterion, rows = filled_criterion(), random_rows([4, 2], probabilities=probabilities)
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     assert_identical(
-        call_function(criterion, rows, name, negated_lazily), call_function(twin, rows)
+        call_function(criterion, rows, name, negated_lazily), call_function(duplicate, rows)
     )
-    assert_same_table(criterion, twin)
+    assert_same_table(criterion, duplicate)
 
 
 @pytest.mark.parametrize("name", ["ema", "visits"])

@@ -262,9 +262,9 @@ def test_a_subgroup(rank, size):
     with refused(shared, IndexError, "on rank 2: index 99" if rank == 1 else "^index 99"):
         shared.observe(torch.zeros(CLASSES), 99 if rank == 2 else 0)
 
-    twin = copy.deepcopy(shared)
-    assert twin.process_group is group
-    train(twin, copy.deepcopy(alone), rank - 1, 2)
+    duplicate = copy.deepcopy(shared)
+    assert duplicate.process_group is group
+    train(duplicate, copy.deepcopy(alone), rank - 1, 2)
 
     unpickled = pickle.loads(pickle.dumps(shared))
     with refused(unpickled, RuntimeError, "assign criterion.process_group again"):

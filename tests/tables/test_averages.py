@@ -127,10 +127,10 @@ def test_labels_move_with_their_samples(draws):
     criterion, logits = SoftTargetLoss(3, CLASSES, draws=draws), torch.randn(3, CLASSES)
     criterion(logits, torch.tensor([0, 1, 2]), range(3))
     criterion.reindex([2, -1, 0])
-    twin = copy.deepcopy(criterion)
+    duplicate = copy.deepcopy(criterion)
     criterion(logits, torch.tensor([2, 7, 0]), range(3))
     with pytest.warns(SoftTargetWarning, match="sample 2 had label 0"):
-        twin(logits, torch.tensor([2, 7, 2]), range(3))
+        duplicate(logits, torch.tensor([2, 7, 2]), range(3))
 
 
 def test_a_tracked_loader_may_bring_the_new_data_set():

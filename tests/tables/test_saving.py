@@ -189,8 +189,8 @@ def test_a_duplicate_is_equal_and_independent(duplicate, draws):
     )
     fill_table(original).gamma = 0.75
     original(*random_rows([4]))
-    twin, spare = duplicate(original), duplicate(original)
+    duplicate, spare = duplicate(original), duplicate(original)
     spare.gamma = 0
     spare.reset()
-    assert twin.gamma == 0.75
-    assert_same_future(twin, original)
+    assert duplicate.gamma == 0.75
+    assert_same_future(duplicate, original)
