@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "operands.h"
@@ -37,8 +38,8 @@ class Reader {
  public:
   using Shape = std::initializer_list<int64_t>;
 
-  explicit Reader(py::handle tensor) : first(view_of(tensor)) {
-    require(is_in_memory(tensor, first));
+  explicit Reader(py::handle tensor, bool is_own = false) : first(view_of(tensor)) {
+    require(is_own || is_in_memory(tensor, first));
   }
 
   // A contiguous tensor that the package has made and keeps to itself.
@@ -126,13 +127,16 @@ inline Rule rule(const Reader& read, py::handle from, py::handle options, Action
   return to;
 }
 
+inline Reduction reduction(py::handle options) {
+  const py::object name = SOFTTARGET_FIELD(options, reduction);
+  if (equals(name, "mean")) return Reduction::kMean;
+  return equals(name, "sum") ? Reduction::kSum : Reduction::kNone;
+}
+
 inline Outputs outputs(const Reader& read, py::handle from, py::handle options) {
   Outputs to = {};
   if (from.is_none()) return to;
-  const py::object reduction = SOFTTARGET_FIELD(options, reduction);
-  to.reduction = equals(reduction, "mean")  ? Reduction::kMean
-                 : equals(reduction, "sum") ? Reduction::kSum
-                                            : Reduction::kNone;
+  to.reduction = reduction(options);
   const int64_t rows = read.first.shape[0];
   const py::object loss = SOFTTARGET_FIELD(from, loss);
   const TensorView view = view_of(loss);
@@ -181,6 +185,13 @@ inline SampledTable draws_and_visits(const Reader& read, py::handle from, int ro
           {}};
 }
 
+inline SampledTable sampled_table(const Reader& read, py::handle from, int rows) {
+  SampledTable to = draws_and_visits(read, from, rows);
+  int32_t* const last_labels = labels(read, from, to.samples);
+  to.check = {last_labels, label_changes(read, from, last_labels != nullptr)};
+  return to;
+}
+
 inline Updates updates(const Reader& read, py::handle from, int rows, int draws) {
   if (from.is_none()) return {};
   return {read.own<int32_t>(SOFTTARGET_FIELD(from, drawn), kInt32, {rows, draws}),
@@ -188,7 +199,7 @@ inline Updates updates(const Reader& read, py::handle from, int rows, int draws)
           labels(read, from, rows)};
 }
 
-// These four take the arguments of the Backend methods in softtarget_ext/_backends/interface.py.
+// These five take the arguments of the Backend methods in softtarget_ext/_backends/interface.py.
 
 inline DenseForward dense_pass(py::handle batch, py::handle table, py::handle rule, bool record,
                                py::handle outputs) {
@@ -232,16 +243,70 @@ inline Commit commit(py::handle samples, py::handle pending, py::handle table) {
   Commit to = {};
   to.rows = static_cast<int>(read.first.shape[0]);
   to.samples = read.own<int64_t>(samples, kInt64, {to.rows});
-  to.table = draws_and_visits(read, table, to.rows);
-  int32_t* const last_labels = labels(read, table, to.table.samples);
-  to.table.check = {last_labels, label_changes(read, table, last_labels != nullptr)};
+  to.table = sampled_table(read, table, to.rows);
   to.updates = updates(read, pending, to.rows, to.table.draws);
+  return to;
+}
+
+// All the steps of a call on a local table, and the tensors that they write.
+struct Steps {
+  std::optional<DenseForward> dense;
+  std::optional<SampledForward> sampled;
+  std::optional<Commit> commit;
+  py::object outputs = py::none(), updates;
+
+  Forward& forward() { return dense ? static_cast<Forward&>(*dense) : *sampled; }
+};
+
+inline Steps visit(py::handle batch, py::handle table, py::handle rule, bool record,
+                   py::handle loss_dtype) {
+  Steps to;
+  const py::object logits = SOFTTARGET_FIELD(batch, logits);
+  if (py::len(table) == 3) {  // DenseTensors
+    to.dense = dense_pass(batch, table, rule, record, py::none());
+  } else {
+    const Reader read(logits);
+    require(read.first.is_contiguous());
+    SampledForward pass = {forward(read, batch, rule, record, py::none()), {}, {}, {}};
+    const int64_t rows = pass.batch.rows;
+    pass.table = sampled_table(read, table, pass.batch.rows);
+    pass.seeds = pass.batch.samples;
+    if (record) {
+      const int64_t draws = pass.table.draws;
+      to.updates = new_empty(SOFTTARGET_FIELD(table, visits), py::make_tuple(rows * (draws + 2)));
+      int32_t* const drawn = view_of(to.updates).address<int32_t>();
+      int32_t* const visits = drawn + rows * draws;
+      pass.updates = {drawn, visits, pass.table.check.labels ? visits + rows : nullptr};
+      to.commit = {pass.batch.samples, pass.batch.rows, pass.updates, pass.table};
+    }
+    pass.table.check.changes = nullptr;  // the commit counts them
+    to.sampled = pass;
+  }
+  if (loss_dtype.is_none()) return to;
+
+  // Each type is borrowed from a tensor, since naming it doubles the time of an allocation.
+  Forward& pass = to.forward();
+  const int64_t rows = pass.batch.rows;
+  const py::object wide = SOFTTARGET_FIELD(rule, rates);
+  const bool is_wide = loss_dtype.is(Torch::get().float32);
+  require(pass.rule.action != Action::kObserve &&
+          (is_wide || loss_dtype.is(SOFTTARGET_FIELD(logits, dtype))));
+  const Reduction kind = reduction(SOFTTARGET_FIELD(rule, options));
+  const py::object loss = new_empty(is_wide ? wide : logits,
+                                    kind == Reduction::kNone ? py::make_tuple(rows) : py::tuple());
+  const py::object gradient = new_empty(pass.batch.dtype == DType::kFloat16 ? wide : logits,
+                                        py::make_tuple(rows, pass.batch.classes));
+  const py::object factors = new_empty(wide, py::make_tuple(2, rows));
+  pass.outputs = {view_of(loss).address<void>(), view_of(gradient).address<void>(),
+                  view_of(factors).address<float>(), is_wide ? DType::kFloat32 : pass.batch.dtype,
+                  kind};
+  to.outputs = py::make_tuple(loss, gradient, factors);
   return to;
 }
 
 inline Backward backward(py::handle gradient, py::handle factors, py::handle upstream,
                          py::handle result) {
-  const Reader read(gradient);
+  const Reader read(gradient, /*is_own=*/true);
   const TensorView into = view_of(result), scale = view_of(upstream);
   Backward to = {};
   to.row_stride = row_stride(read.first);
@@ -251,12 +316,39 @@ inline Backward backward(py::handle gradient, py::handle factors, py::handle ups
   require(read.first.type == gradient_type(into));
   to.gradient = read.first.address<void>();
   to.result = read.like_first(result, into.type);
-  to.scale = read.given<float>(factors, kFloat32, {2, to.rows});
+  to.scale = read.own<float>(factors, kFloat32, {2, to.rows});
   to.upstream_dtype = dtype(scale);
   to.upstream_is_per_row = scale.dimensions != 0;
   to.upstream = to.upstream_is_per_row ? read.given<void>(upstream, scale.type, {to.rows})
                                        : read.given<void>(upstream, scale.type, {});
   return to;
+}
+
+// Whether these are contiguous logits, int64 labels and int64 samples, of no subclass.
+inline bool is_batch(py::handle logits, py::handle labels, py::handle samples) {
+  const Torch& torch = Torch::get();
+  TensorView views[3];
+  const py::handle tensors[] = {logits, labels, samples};
+  for (int at = 0; at < 3; ++at) {
+    TensorView& view = views[at];
+    if (!py::type::handle_of(tensors[at]).is(torch.tensor_type)) return false;
+    if (torch.api->view(tensors[at].ptr(), &view) != 0) {
+      PyErr_Clear();
+      return false;
+    }
+    const bool has_type =
+        at == 0 ? view.type == kFloat32 || view.type == kBFloat16 || view.type == kFloat16
+                : view.type == kInt64;
+    if (!(has_type && view.dimensions == (at == 0 ? 2 : 1) && view.shape[0] == views[0].shape[0] &&
+          view.device_type == views[0].device_type &&
+          view.device_number == views[0].device_number && view.is_contiguous())) {
+      return false;
+    }
+    if (checked(PyObject_CallOneArg(torch.is_neg.ptr(), tensors[at].ptr())).ptr() != Py_False) {
+      return false;
+    }
+  }
+  return true;
 }
 
 inline Transposition transposition(py::handle from, py::handle to) {

@@ -74,7 +74,8 @@ struct Torch {
 
   py::object tensor_type = py::module_::import("torch").attr("Tensor");
   // Looked up once, since a small batch's call would notice.
-  py::object is_neg = tensor_type.attr("is_neg"), new_empty = tensor_type.attr("new_empty"),
+  py::object float32 = py::module_::import("torch").attr("float32"),
+             is_neg = tensor_type.attr("is_neg"), new_empty = tensor_type.attr("new_empty"),
              storage_offset = tensor_type.attr("storage_offset"),
              untyped_storage = tensor_type.attr("untyped_storage");
   const ExchangeApi* api = py::capsule(tensor_type.attr("__dlpack_c_exchange_api__"));
@@ -105,6 +106,13 @@ inline TensorView view_of(py::handle tensor) {
 inline py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
+}
+
+// By keyword: torch would first try to read a positional tuple as an integer, and raise.
+inline py::object new_empty(py::handle like, const py::tuple& shape) {
+  static PyObject* const keywords = py::make_tuple(SOFTTARGET_NAME(size)).release().ptr();
+  PyObject* const arguments[] = {like.ptr(), shape.ptr()};
+  return checked(PyObject_Vectorcall(Torch::get().new_empty.ptr(), arguments, 1, keywords));
 }
 
 // What DLPack does not show: a lazy negation, and storage that has been freed or cut short.

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 import torch._compile
 import torch._subclasses
-import torch.autograd.forward_ad
 import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.distributed.algorithms.join import Join
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -41,9 +41,10 @@ is_graph_retained: Callable[[], bool] = _private(
 tree_map = _private("torch.utils._pytree.tree_map")
 version_of: Callable[[Tensor], int] = _private("torch.Tensor._version").__get__
 
+is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _disable_dynamo = _private("torch._compile._disable_dynamo")
 _dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
-_graph_task_id = _private("torch._C._current_graph_task_id")
+_graph_task_id: Callable[[], int] = _private("torch._C._current_graph_task_id")
 _is_in_any_mode = _private("torch.utils._python_dispatch.is_in_torch_dispatch_mode")
 # torch 2.16 has no JIT tracer.
 _jit_trace = _private("torch._C._get_tracing_state") if hasattr(torch.jit, "trace") else bool
@@ -64,17 +65,27 @@ def graph_break(reason: str) -> None:
 
 def is_intercepted() -> bool:
     """Whether a compiler, a tracer or a dispatch mode needs to see each operator that runs."""
-    return bool(
-        torch.compiler.is_compiling()
+    # Compilers other than Dynamo show as a dispatch mode. Pre-dispatch modes are not on the stack.
+    return bool(is_dynamo_compiling() or _dispatch_modes() or _is_in_any_mode() or _jit_trace())
+
+
+def is_plain_eager() -> bool:
+    """Whether none of the states that this file detects holds. Inlined, as every call asks."""
+    return not (
+        is_dynamo_compiling()
         or _dispatch_modes()
-        or _is_in_any_mode()  # pre-dispatch modes are not on the stack
+        or _is_in_any_mode()
         or _jit_trace()
+        or is_functorch_active()
+        or forward_ad._current_level >= 0
+        or _graph_task_id() != -1
+        or (_PIPELINE_STAGE in sys.modules and is_inferring_pipeline_shapes())
     )
 
 
 def is_traced_without_guards() -> bool:
     """Whether export, ``make_fx`` or ``jit.trace`` is recording a graph with no guards."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return torch.compiler.is_exporting()
     if not is_intercepted():
         return False
@@ -89,11 +100,11 @@ def is_jit_tracing() -> bool:
 
 def is_in_dual_level() -> bool:
     """Whether forward-mode differentiation is on."""
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 def is_in_backward() -> bool:
-    return bool(_graph_task_id() != -1)
+    return _graph_task_id() != -1
 
 
 def is_inferring_pipeline_shapes() -> bool:
@@ -142,14 +153,14 @@ def _watch_joins() -> list[Join]:
 
     def note_entry(join: Join) -> Any:
         running.append(join)
-        return enter(join)
+        return enter(join)  # type: ignore[no-untyped-call, unused-ignore]
 
     def note_exit(join: Join, *error: Any) -> Any:
         if join in running:
             running.remove(join)
         return leave(join, *error)
 
-    Join.__enter__, Join.__exit__ = note_entry, note_exit  # type: ignore[assignment, method-assign]
+    Join.__enter__, Join.__exit__ = note_entry, note_exit  # type: ignore[assignment, method-assign, unused-ignore]
     return running
 
 

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import type_check_only
+from typing import Literal, type_check_only
 
 from torch import Tensor
 
@@ -9,11 +9,13 @@ compiler: str
 cuda_architectures: str  # empty in a build without nvcc, which lacks cuda_probe and CudaKernels too
 
 def instruction_sets() -> list[str]: ...
+def is_batch(logits: object, labels: object, samples: object, /) -> bool: ...
 def ask_for_huge_pages(address: int, nbytes: int, /) -> None: ...
 
 # Each method gives False, with nothing written, if it cannot take its operands.
 @type_check_only
 class _Kernels:
+    def visit(self, *operands: object) -> tuple[Tensor, Tensor, Tensor] | Literal[False] | None: ...
     def dense_pass(
         self,
         batch: Batch,

@@ -110,6 +110,7 @@ class Rates:
     """``beta`` and ``gamma``, as Python numbers and as a tensor, which a graph does not freeze."""
 
     tensor: Tensor
+    device: torch.device
 
     def __init__(self, beta: float, gamma: float, device: torch.device) -> None:
         self.values = {
@@ -128,10 +129,12 @@ class Rates:
             self._place(device)
         else:  # a compiler would take a new tensor for a constant, and share it between criteria
             self.tensor = moved(self.tensor, device)
+            self.device = self.tensor.device
 
     def _place(self, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.tensor = torch.tensor([*self.values.values()], dtype=torch.float32, device=device)
+        self.device = self.tensor.device
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_operands, is_capturing
-from .._operands import Batch, DenseTensors, Outputs, Rule, TableRows
+from .._operands import Batch, DenseTensors, Rule, TableRows, TableTensors
 from .interface import Backend, Unavailable
 from .native import CpuBackend, CudaBackend
 from .reference import ReferenceBackend
@@ -34,7 +34,7 @@ def available_backends(device: torch.device | str | int) -> list[str]:
 
 
 def backend_for_pass(
-    batch: Batch, table: DenseTensors | TableRows, rule: Rule, outputs: Outputs | None
+    batch: Batch, table: TableTensors | TableRows, rule: Rule, loss_dtype: torch.dtype | None
 ) -> Backend:
     """The back end for these operands. One that ``auto`` picks must pass its self-check first."""
     logits, asked = batch.logits, rule.options.backend
@@ -53,12 +53,12 @@ def backend_for_pass(
     if key in _PASSED or is_capturing(device):
         return backend
     check_operands(batch, table, rule)  # a caller's mistake is not the back end's fault
-    case = case_of(batch, table, rule, outputs)
+    case = case_of(batch, table, rule, loss_dtype)
     for classes, copies in dict.fromkeys([*backend.self_check_sizes, (case.classes, 1)]):
         if fault := find_fault(backend, case._replace(classes=classes, copies=copies)):
             _FAILED[name, device] = Unavailable(f"it failed its self-check {fault}", is_broken=True)
             resolve_on_device.cache_clear()
-            return backend_for_pass(batch, table, rule, outputs)
+            return backend_for_pass(batch, table, rule, loss_dtype)
     _PASSED.add(key)
     return backend
 

@@ -1,6 +1,7 @@
 """What a back end provides."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,6 +32,15 @@ class Backend(Protocol):
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         """None if it can run on ``device``."""
+
+    @property
+    def visit(self) -> Callable[..., Any] | None:
+        """A whole call on a local table in one native call, if the back end has that.
+
+        It takes the arguments of ``TableAccess.visit`` with the table after the batch, allocates,
+        and runs the steps below. It gives False, with nothing written, where they must be run one
+        by one: to name the cause of a refusal, or to align an operand.
+        """
 
     def dense_pass(
         self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None

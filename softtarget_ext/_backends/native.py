@@ -7,7 +7,8 @@ take longer than the kernel. Where it refuses them, those checks name the cause.
 import ctypes
 import functools
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -38,6 +39,10 @@ __all__ = ["CpuBackend", "CudaBackend", "module", "unavailable"]
 
 
 class _NativeBackend(ABC):
+    @functools.cached_property
+    def visit(self) -> Callable[..., Any]:
+        return self._kernels.visit
+
     def dense_pass(
         self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
     ) -> None:

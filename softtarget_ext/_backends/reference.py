@@ -127,6 +127,7 @@ def scale_rows(gradient: Tensor, factors: Tensor, upstream: Tensor) -> Tensor:
 class ReferenceBackend:
     device_type: str | None = None
     self_check_sizes: tuple[tuple[int, int], ...] | None = None
+    visit = None
 
     def why_unavailable(self, device: torch.device) -> None:
         return None

@@ -68,19 +68,19 @@ class Case(NamedTuple):
 
 
 def case_of(
-    batch: Batch, table: DenseTensors | TableRows, rule: Rule, outputs: Outputs | None
+    batch: Batch, table: TableTensors | TableRows, rule: Rule, loss_dtype: torch.dtype | None
 ) -> Case:
     logits, target, _ = batch
     return Case(
         logits.device,
         logits.dtype,
         logits.shape[1],
-        draws=table.drawn.shape[1] if isinstance(table, TableRows) else None,
+        draws=None if isinstance(table, DenseTensors) else table.drawn.shape[1],
         padding=0 if logits.is_contiguous() else logits.stride(0) - logits.shape[1],
         has_weight=rule.weight is not None,
         has_probabilities=target is not None and target.is_floating_point(),
         reduction=rule.options.reduction,
-        loss_dtype=torch.float32 if outputs is None else outputs.loss.dtype,
+        loss_dtype=logits.dtype if loss_dtype is logits.dtype else torch.float32,
     )
 
 

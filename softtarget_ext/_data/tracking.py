@@ -151,6 +151,8 @@ class Tracker:
     Criteria that were pickled in format 1 name this class, and build it with no arguments.
     """
 
+    has_followed = False  # any loop, ever
+
     def __init__(self) -> None:
         # The loop that drew last. Weak, so that a break or an exception ends it.
         self._epoch: Callable[[], _Epoch | None] = lambda: None
@@ -167,14 +169,14 @@ class Tracker:
 
         Returns an object that stands for the tracked batch, if there is one.
         """
-        if torch.compiler.is_compiling() or (epoch := self._epoch()) is None:
+        if _compat.is_dynamo_compiling() or (epoch := self._epoch()) is None:
             return None
         epoch.is_batch_seen = True
         return epoch.samples
 
     def index_for(self, shape: tuple[int, ...], record: bool) -> Tensor:
         """The sample numbers for a training call that came without them."""
-        if not (_compat.is_intercepted() or _compat.is_in_backward()):
+        if _compat.is_plain_eager():
             return self._use_batch(shape, record)
         if torch.compiler.is_compiling():
             _compat.graph_break(f"To compile SoftTargetLoss whole, {_USE_INDEX}.")
@@ -196,7 +198,7 @@ class Tracker:
 
     def follow(self, epoch: "_Epoch") -> None:
         """The next calls are about the batch that ``epoch`` has just drawn."""
-        self._epoch, self._is_recorded = weakref.ref(epoch), False
+        self._epoch, self._is_recorded, self.has_followed = weakref.ref(epoch), False, True
 
     def check_draw(self, drawing: "_Epoch", is_training: bool) -> None:
         """Refuse to pass over an unused batch; in evaluation, refuse only a later training call."""

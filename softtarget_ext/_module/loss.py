@@ -276,16 +276,24 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             record: ``False`` uses the table and leaves it unchanged, as a second pass over a
                 batch should.
         """
-        check_is_tensor("input", input)
-        tracked_batch = self._tracker.note_call()
+        if not isinstance(input, Tensor):
+            check_is_tensor("input", input)
+        tracker, table = self._tracker, self._table
+        tracked_batch = tracker.note_call() if tracker.has_followed else None
         if not (self.training and torch.is_grad_enabled()) or input.is_meta:
+            check_is_tensor("input", input)
             check_is_tensor("target", target)
             loss = plain_cross_entropy(input, target, self.weight, self._options)
             return self._after_evaluation(loss, target, index, tracked_batch)
-        records = checked_flag("record", record) and self._options.online
-        loss = self._with_table(self._loss, input, records, input, target, index, records)
+        records = (record is True or checked_flag("record", record)) and self._options.online
+        # As _with_table, whose generality a small batch would notice.
+        if self._peers.is_collective(table, self._options, records):
+            loss = self._with_other_ranks(self._loss, input, records, input, target, index, records)
+        else:
+            local, rule = self._table_and_rule(input, records)
+            loss = self._loss(local, rule, input, target, index, records)
         self._after_training(records, target, index, tracked_batch)
-        return shaped_as_rows(loss, input)
+        return loss if input.ndim == 2 else shaped_as_rows(loss, input)
 
     def _loss(
         self,
@@ -296,11 +304,13 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         index: Index | None,
         records: bool,
     ) -> Tensor:
-        check_is_tensor("target", target)
+        if target is None:  # which would mean to observe
+            check_is_tensor("target", target)
         if index is None:
             index = self._tracker.index_for(row_shape(input), records)
         batch = to_batch(input, target, index)
-        check_class_count(batch.logits.shape[1], self._table.num_classes)
+        if (classes := batch.logits.shape[1]) != self._table.num_classes:
+            check_class_count(classes, self._table.num_classes)
         loss = soft_target_loss(batch, access, rule, records, result_dtype(input, target))
         if not rule.options.online:
             self._compare_labels(access, batch.samples, batch.target)
@@ -543,7 +553,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         table, options, device = self._table, self._options, like.device
         if table.damage is not None:  # spares an undamaged table the call
             table.check_undamaged()
-        if device != table.device or device != self._rates.tensor.device:
+        if device != table.device or device != self._rates.device:
             self._move_to(device)
         weight = self._buffers["weight"]  # as self.weight, without nn.Module's slow look-up
         if weight is not None:
@@ -579,14 +589,14 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             self._tracker.note_recorded()
         if _compat.is_intercepted():
             return
-        self._idle.note_training(records)
+        if self._idle.has_counted:
+            self._idle.note_training(records)
         if not options.online:
             self._note_offline(target, tracked_batch if index is None else index)
         if options.check_labels:
-            rows = target.numel() // (table.num_classes if target.is_floating_point() else 1)
-            rows *= records * (1 if table.is_sharded else self._peers.count(options))
-            samples = table.tensors.visits.shape[0]
-            self._label_monitor.poll(self._label_changes, rows, samples, options.online)
+            rows = target.numel() // (table.num_classes if target.dtype.is_floating_point else 1)
+            rows *= self._peers.writers if records else 0
+            self._label_monitor.poll(table.tensors, rows, options.online)
 
     def _after_evaluation(
         self, loss: Tensor, target: Tensor, index: Index | None, tracked_batch: object

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._checks import is_capturing
+from .._operands import TableTensors
 from .._options import Options
 from .._tables.tables import Table
 from .._warnings import warn
@@ -40,15 +41,19 @@ class LabelMonitor:
         self._calls_until_copy = self._unread_rows = 0
         self._copy: tuple[Tensor, torch.cuda.Event, int] | None = None
 
-    def poll(self, changes: Tensor, rows: int, samples: int, online: bool) -> None:
+    def poll(self, table: TableTensors, rows: int, online: bool) -> None:
         """Call it after each eager call that nothing intercepts. It never waits for a GPU.
 
-        ``rows`` have just been recorded in a table, or a rank's block, of so many ``samples``.
+        ``rows`` have just been recorded in ``table``, which may be one rank's block.
         """
-        if changes.is_cpu:
-            if type(changes) is Tensor:
+        changes, samples = table.label_changes, table.visits.numel()
+        assert changes is not None
+        if changes.is_cpu and type(changes) is Tensor:
+            if changes.tolist()[0]:
                 self._take(changes, online)
-                self._count_epochs(rows, samples)
+            self._rows += rows
+            if self._rows >= samples:
+                self._count_epochs(0, samples)
             return
         if not _can_read(changes):
             return
@@ -130,7 +135,7 @@ class IdleMonitor:
 
     def __init__(self) -> None:
         self._evaluated, self._offline = _RowCount(), _RowCount()
-        self._has_seen_averages = False
+        self._has_seen_averages = self.has_counted = False
 
     def note_evaluation(
         self, loss: Tensor, target: Tensor, batch: Any, table: Table, options: Options, ranks: int
@@ -147,16 +152,16 @@ class IdleMonitor:
                     "it is plain cross-entropy and records nothing. To train with SoftTarget, call "
                     "criterion.train(). For attacks or saliency maps, leave out the sample numbers"
                 )
+            self.has_counted = True
             self._evaluated.add(target, batch, table, options, ranks)
 
         if loss.grad_fn is not None:
             loss.grad_fn.register_prehook(count)
 
     def note_training(self, records: bool) -> None:
-        if self._evaluated.most:
-            self._evaluated = _RowCount()
-        if records and self._offline.most:
-            self._offline = _RowCount()
+        self._evaluated = _RowCount()
+        if records:
+            self._offline, self.has_counted = _RowCount(), False
 
     def note_offline(
         self, target: Tensor, batch: Any, table: Table, options: Options, ranks: int
@@ -164,6 +169,7 @@ class IdleMonitor:
         """Count the rows of a call that could only use what ``observe`` has written."""
         if self._has_seen_averages or is_capturing(target.device):
             return
+        self.has_counted = True
         self._offline.add(target, batch, table, options, ranks)
         if self._offline.reaches((table.burn_in + 1) * table.num_samples):
             self._has_seen_averages = table.may_have_averages()

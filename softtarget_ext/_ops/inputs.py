@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import _compat
-from .._backends import BACKENDS, resolve_on_device
+from .._backends import BACKENDS, native, resolve_on_device
 from .._backends.native import CpuBackend
 from .._checks import check_is_tensor, check_logit_dtype, check_not_freed, is_capturing
 from .._operands import Batch, arithmetic_dtype
@@ -19,11 +19,18 @@ Index = Tensor | NDArray[Any] | Sequence[Any] | int
 # Below this, the transposing kernel's autograd function costs more than it saves.
 MIN_TRANSPOSED_ELEMENTS = 1 << 15
 
+# Whether there is nothing to convert. At small batches, asking in Python takes a tenth of a step.
+_is_batch = (lambda *_: False) if native.unavailable else native.module.is_batch
+
 
 def to_batch(input: Tensor, target: Tensor | None, index: Index) -> Batch:
     """Flatten any shape that ``F.cross_entropy`` takes to ``[rows, classes]``."""
+    if not _compat.is_dynamo_compiling() and _is_batch(input, target, index):
+        return Batch(input, target, index)  # type: ignore[arg-type]
+    check_is_tensor("input", input)
     shape = row_shape(input)
     if target is not None:
+        check_is_tensor("target", target)
         target = to_target(target, input, shape)
         if target.dtype is torch.int64:
             target = flatten("target", target)
@@ -139,7 +146,7 @@ def classes_last(name: str, scores: Tensor) -> Tensor:
 def result_dtype(input: Tensor, target: Tensor) -> torch.dtype:
     """The type that ``F.cross_entropy(input, target)`` has."""
     dtype = input.dtype
-    if target.is_floating_point():
+    if target.dtype.is_floating_point:
         dtype = torch.promote_types(dtype, target.dtype)
     if dtype.itemsize == 2 and not input.is_meta and torch.is_autocast_enabled(input.device.type):
         return torch.float32

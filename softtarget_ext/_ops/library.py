@@ -43,11 +43,6 @@ def define(
     return getattr(torch.ops.softtarget_ext, name).default
 
 
-def needs_dispatcher(tensor: Tensor) -> bool:
-    """Whether anything has to see the operator. If not, the dispatcher is only a cost."""
-    return _compat.is_intercepted() or type(tensor) is not Tensor or tensor.is_meta
-
-
 def refuse_jit_trace(call: str) -> None:
     """The JIT drops an operator that has no outputs, whatever it writes."""
     if _compat.is_jit_tracing():

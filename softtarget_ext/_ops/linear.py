@@ -285,7 +285,7 @@ def _run_chunks(
         chunk_rows = rows._replace(positions=rows.positions[chunk])
         updates = allocate_updates(chunk_rows) if record else None
         results = _outputs_over(padded, classes, losses)
-        backend = backend_for_pass(batch, chunk_rows, row_rule, results)
+        backend = backend_for_pass(batch, chunk_rows, row_rule, results.loss.dtype)
         backend.sampled_pass(batch, chunk_rows, row_rule, updates, results)
         # With no reduction, a row's scale is its confidence alone.
         losses[chunk], confidences[chunk] = results.loss, results.factors[0]

@@ -9,8 +9,9 @@ A sampled call has three steps, and only the first and the last know where the r
 The exchanges of ``_ranks`` and the fused head gather copies. A call on logits with a
 :class:`LocalTable` needs none: its rows are the table's own tensors, read in place.
 
-Eager code calls the back end directly. Compilers, tracers and tensor subclasses reach the same
-functions through the operators at the end of this file.
+Plain eager code calls the back end directly. Everything else, such as compilers, tracers and tensor
+subclasses, reaches the same functions through the operators at the end of this file, which hold the
+guards that only those cases need.
 """
 
 import functools
@@ -24,6 +25,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._backends import BACKENDS, backend_for_pass, resolve_backend
+from .._backends.interface import Backend
 from .._backends.reference import scale_rows
 from .._checks import (
     check_not_freed,
@@ -55,7 +57,6 @@ from .library import (
     by_name,
     checked_options,
     define,
-    needs_dispatcher,
     refuse_jit_trace,
     tensors_schema,
 )
@@ -70,8 +71,8 @@ class TableAccess(Protocol):
 
     def visit(
         self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
-    ) -> Outputs | None:
-        """A whole call on logits. With no ``loss_dtype`` it computes no loss, and gives None."""
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """A whole call on logits, which gives ``Outputs``, or with no ``loss_dtype`` None."""
 
     def observe(self, batch: Batch, rule: Rule) -> None:
         """Fold the predictions into the averages. Labels, if the batch has any, are remembered."""
@@ -101,15 +102,20 @@ def soft_target_loss(
 ) -> Tensor:
     """The differentiable loss of ``batch``: a scalar, or one for each row."""
     logits, backend = batch.logits, rule.options.backend
-    refuse_other_differentiation(logits)
+    is_plain = type(logits) is Tensor and _compat.is_plain_eager()
+    if not is_plain:
+        refuse_other_differentiation(logits)
     # Kernels write the loss in the logits' type or in that of their arithmetic.
     loss_dtype = dtype if dtype is logits.dtype else arithmetic_dtype(logits)
-    outputs = table.visit(batch, rule, record, loss_dtype)
-    assert outputs is not None
-    if needs_dispatcher(logits):
-        loss: Tensor = _attach_gradient(logits, *outputs, backend)
+    if is_plain and type(table) is LocalTable:  # as table.visit, without asking twice
+        outputs = _visit(batch, table.tensors, rule, record, loss_dtype)
     else:
-        loss = _AttachGradient.apply(logits, outputs, backend)
+        outputs = table.visit(batch, rule, record, loss_dtype)
+    assert outputs is not None
+    if is_plain:
+        loss: Tensor = _AttachGradient.apply(logits, outputs, backend)
+    else:
+        loss = _attach_gradient(logits, *outputs, backend)
     return loss if dtype is loss_dtype else loss.to(dtype)
 
 
@@ -124,9 +130,9 @@ class LocalTable:
 
     def visit(
         self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
-    ) -> Outputs | None:
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
         table = self.tensors
-        if not needs_dispatcher(batch.logits):
+        if type(batch.logits) is Tensor and _compat.is_plain_eager():
             return _visit(batch, table, rule, record, loss_dtype)
         operators = _DENSE if isinstance(table, DenseTensors) else _SAMPLED
         tensors, options = (*batch, rule.rates, rule.weight, *table), by_name(rule.options)
@@ -224,30 +230,44 @@ def _without_ignored(samples: Tensor, target: Tensor | None, options: Options) -
 
 def _visit(
     batch: Batch, table: TableTensors, rule: Rule, record: bool, loss_dtype: torch.dtype | None
-) -> Outputs | None:
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    backend = backend_for_pass(batch, table, rule, loss_dtype)
     with lock_of(table):
-        if isinstance(table, SampledTensors):
-            rows = TableRows(table.drawn, table.visits, table.labels, batch.samples)  # no copy
-            outputs, updates = _sampled_pass(batch, rows, rule, record, loss_dtype)
-            if updates is not None:
-                _commit(batch.samples, updates, table, rule.options.backend)
-            return outputs
-        refuse_recomputation()
-        record = record and not _compat.is_inferring_pipeline_shapes()  # on made-up logits
-        outputs = _allocate_outputs(batch, rule, loss_dtype)
-        if record or outputs is not None:
-            backend = backend_for_pass(batch, table, rule, outputs)
-            backend.dense_pass(batch, table, rule, record, outputs)
-        if record:
-            _mark_written(table)
-        return outputs
+        outputs: Any = backend.visit is not None and backend.visit(
+            batch, table, rule, record, loss_dtype
+        )
+        if outputs is False:
+            outputs = _visit_in_steps(backend, batch, table, rule, record, loss_dtype)
+    if record:
+        # Kernels write through raw pointers, which autograd's version counters do not see.
+        _compat.increment_version(table[:2])
+    return outputs  # type: ignore[no-any-return]
+
+
+def _visit_in_steps(
+    backend: Backend,
+    batch: Batch,
+    table: TableTensors,
+    rule: Rule,
+    record: bool,
+    loss_dtype: torch.dtype | None,
+) -> Outputs | None:
+    if isinstance(table, DenseTensors):
+        dense_outputs = _allocate_outputs(batch, rule, loss_dtype)
+        backend.dense_pass(batch, table, rule, record, dense_outputs)
+        return dense_outputs
+    rows = TableRows(table.drawn, table.visits, table.labels, batch.samples)  # no copy
+    outputs, updates = _sampled_pass(batch, rows, rule, record, loss_dtype)
+    if updates is not None:
+        backend.commit(batch.samples, updates, table)
+    return outputs
 
 
 def sampled_pass(
     batch: Batch, rows: TableRows, rule: Rule, record: bool, loss_dtype: torch.dtype | None
 ) -> tuple[Outputs | None, Updates | None]:
     """The loss if there is a ``loss_dtype``, and updates if it records. It changes no operand."""
-    if not needs_dispatcher(batch.logits):
+    if type(batch.logits) is Tensor and _compat.is_plain_eager():
         return _sampled_pass(batch, rows, rule, record, loss_dtype)
     tensors = (*batch, rule.rates, rule.weight, *rows)
     results = _sampled_pass_operator(
@@ -260,28 +280,15 @@ def sampled_pass(
 def _sampled_pass(
     batch: Batch, rows: TableRows, rule: Rule, record: bool, loss_dtype: torch.dtype | None
 ) -> tuple[Outputs | None, Updates | None]:
-    refuse_recomputation()
     outputs = _allocate_outputs(batch, rule, loss_dtype)
     updates = allocate_updates(rows) if record else None
-    backend_for_pass(batch, rows, rule, outputs).sampled_pass(batch, rows, rule, updates, outputs)
+    backend = backend_for_pass(batch, rows, rule, loss_dtype)
+    backend.sampled_pass(batch, rows, rule, updates, outputs)
     return outputs, updates
-
-
-def _commit(samples: Tensor, updates: Updates, table: SampledTensors, backend: str) -> None:
-    if _compat.is_inferring_pipeline_shapes():  # the updates come from made-up logits
-        return
-    with lock_of(table):
-        BACKENDS[resolve_backend(backend, table.drawn)].commit(samples, updates, table)
-    _mark_written(table)
 
 
 def lock_of(table: TableTensors) -> threading.RLock:
     return _LOCKS[table.visits.data_ptr() % len(_LOCKS)]
-
-
-def _mark_written(table: TableTensors) -> None:
-    """Kernels write through raw pointers, which autograd's version counters do not see."""
-    _compat.increment_version(table[:2])
 
 
 def _allocate_outputs(batch: Batch, rule: Rule, loss_dtype: torch.dtype | None) -> Outputs | None:
@@ -454,8 +461,12 @@ class _Operators(NamedTuple):
 
 
 def _define_visits(prefix: str, kind: type[TableTensors]) -> _Operators:
-    def loss(*operands: Any, **keywords: Any) -> tuple[Tensor, ...]:
-        return tuple(_visit(*operands, **keywords) or ())
+    def loss(*operands: Any, record: bool, loss_dtype: torch.dtype | None = None) -> Any:
+        refuse_recomputation()
+        record = record and not _compat.is_inferring_pipeline_shapes()  # on made-up logits
+        batch, table, rule = operands
+        outputs = _visit(batch, table, rule, record, loss_dtype) if record or loss_dtype else None
+        return None if outputs is None else tuple(outputs)
 
     def fake_loss(batch: Batch, table: TableTensors, rule: Rule, loss_dtype: torch.dtype) -> Any:
         check_operands(batch, table, rule)
@@ -463,15 +474,15 @@ def _define_visits(prefix: str, kind: type[TableTensors]) -> _Operators:
 
     ending = ", ScalarType loss_dtype) -> (Tensor, Tensor, Tensor)"
     records, reads = functools.partial(loss, record=True), functools.partial(loss, record=False)
-    updates = functools.partial(_visit, record=True, loss_dtype=None)
     return _Operators(
         _define_pass(f"{prefix}_loss", kind, True, ending, records, fake_loss),
         _define_pass(f"{prefix}_read", kind, False, ending, reads, fake_loss),
-        _define_pass(f"{prefix}_update", kind, True, ") -> ()", updates, check_operands),
+        _define_pass(f"{prefix}_update", kind, True, ") -> ()", records, check_operands),
     )
 
 
 def _sampled_pass_kernel(*operands: Any, **keywords: Any) -> list[Tensor | None]:
+    refuse_recomputation()
     return _joined(*_sampled_pass(*operands, **keywords))
 
 
@@ -499,10 +510,15 @@ def _gather_kernel(
 
 
 def _commit_kernel(samples: Tensor, *tensors: Any, backend: str) -> None:
+    if _compat.is_inferring_pipeline_shapes():  # the updates come from made-up logits
+        return
     (drawn, visits, labels), table = tensors[:3], SampledTensors(*tensors[3:])
     # Anyone can call an operator, and a back end's commit trusts its samples.
     is_in_table = (samples >= 0) & (samples < len(table.visits))
-    _commit(samples, Updates(drawn, visits.where(is_in_table, 0), labels), table, backend)
+    updates = Updates(drawn, visits.where(is_in_table, 0), labels)
+    with lock_of(table):
+        BACKENDS[resolve_backend(backend, drawn)].commit(samples, updates, table)
+    _compat.increment_version(table[:2])
 
 
 def _attach_with_autograd(logits: Tensor, *operands: Any) -> Any:

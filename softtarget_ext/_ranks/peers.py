@@ -27,6 +27,8 @@ _NOT_ONE_GRAPH = (
 
 
 class Peers:
+    writers = 1  # how many ranks' batches the last recording call wrote to this rank's tensors
+
     def __init__(self, table: Table, lost_group: bool = False) -> None:
         self._group: dist.ProcessGroup | None = None
         self._lost_group = lost_group
@@ -45,7 +47,7 @@ class Peers:
                 f"process_group must be None or a ProcessGroup that holds this rank, such as "
                 f"mesh.get_group(name), got {group!r}"
             )
-        self._group, self._lost_group = group, False
+        self._group, self._lost_group, self.writers = group, False, 1
         self._history.forget()
 
     def take_group_of(self, other: "Peers") -> None:
@@ -106,6 +108,7 @@ class Peers:
                 "of batches and leave join() out, use join(throw_on_early_termination=True), or "
                 "pass sync=False for a table on each rank"
             )
+        self.writers = 1 if table.is_sharded else dist.get_world_size(self._group)
         kind = DenseExchange if table.draws is None else ReplicatedExchange
         return (ShardedExchange if table.is_sharded else kind)(
             self._group, device, table, self._history

@@ -29,7 +29,7 @@ class DenseExchange(Exchange):
 
     def visit(
         self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
-    ) -> Outputs | None:
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
         earlier, later = self._exchange(batch, rule)
         self._replay(earlier, rule)
         outputs = self.local.visit(batch, rule, record, loss_dtype)

@@ -51,12 +51,15 @@ def test_every_pass_runs_on_the_chosen_back_end(monkeypatch, name, expected):
     require(not native.unavailable, "the native module is not built")
     backend = BACKENDS[expected]
     spy = mock.Mock(wraps=backend, device_type=backend.device_type, self_check_sizes=None)
+    if backend.visit is None:
+        spy.visit = None
     monkeypatch.setitem(BACKENDS, expected, spy)
     criterion = filled_criterion(backend=name)
     logits, target, index = random_rows([4])
     criterion(logits.requires_grad_(), target, index).backward()
     criterion.observe(logits, index)
-    assert (spy.dense_pass.call_count, spy.backward.call_count) == (2, 1)
+    passes = spy.dense_pass if backend.visit is None else spy.visit
+    assert (passes.call_count, spy.backward.call_count) == (2, 1)
 
 
 def test_a_named_back_end_that_cannot_run_gives_the_cause():

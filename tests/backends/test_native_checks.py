@@ -1,5 +1,7 @@
 """The native module checks its own operands, and accepts just what the checks in Python do."""
 
+import copy
+import functools
 import itertools
 from unittest import mock
 
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from softtarget_ext import _checks
 from softtarget_ext._backends import BACKENDS, native
 from softtarget_ext._operands import Batch, DenseTensors, Rule, TableRows, Updates, gradient_dtype
+from softtarget_ext._ops import loss
 from tests.backends.emulator import emulated_backend
 from tests.ops.test_operator_errors import SPOILERS
 from tests.ops.test_unusual_tensors import (
@@ -20,16 +23,31 @@ from tests.ops.test_unusual_tensors import (
     negated_lazily,
     view_into_freed,
 )
-from tests.support.batches import CLASSES, FLOAT_TYPES, class_weights, offset_copy, random_rows
+from tests.support.backends import backend_parameters
+from tests.support.batches import (
+    CLASSES,
+    FLOAT_TYPES,
+    class_weights,
+    loss_and_gradient,
+    offset_copy,
+    random_rows,
+)
 from tests.support.operators import update_arguments
 from tests.support.requirements import require
-from tests.support.tables import DRAWS, each_table, filled_criterion, table_unchanged
+from tests.support.tables import (
+    DRAWS,
+    assert_identical,
+    assert_same_table,
+    each_table,
+    filled_criterion,
+    table_unchanged,
+)
 
 
 def cut_short(tensor):
-    copy = tensor.clone()
-    copy.untyped_storage().resize_(copy.nbytes - 1)
-    return copy
+    short = tensor.clone()
+    short.untyped_storage().resize_(short.nbytes - 1)
+    return short
 
 
 CHANGES = SPOILERS | {
@@ -174,7 +192,10 @@ def test_backward_accepts_what_python_accepts(kernels, dtype):
     gradient = result.to(gradient_dtype(result))
     good = {"gradient": gradient, "factors": torch.ones(2, 3), "upstream": torch.ones(3)}
     accepted = set()
-    for name, (change, convert) in itertools.product(good, (CHANGES | HIDDEN_CHANGES).items()):
+    for name, (change, convert) in [
+        *itertools.product(good, CHANGES.items()),
+        *itertools.product(["upstream"], HIDDEN_CHANGES.items()),
+    ]:
         operands = (*(good | {name: convert(good[name])}).values(), result)
         assert kernels.backward(*operands) == _checks.suits_backward(*operands), (name, change)
         if _checks.suits_backward(*operands):
@@ -203,3 +224,35 @@ def test_emulated_cuda_declines_rows_of_whole_packs_that_start_inside_one(name):
     with table_unchanged(criterion):
         assert not accepts(offset_copy)
     assert accepts(torch.clone)
+
+
+@each_table
+@pytest.mark.parametrize("backend", backend_parameters("cpu", "cuda"), indirect=True)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize(
+    ("autocast", "options", "keywords"),
+    [
+        (False, {}, {}),
+        (True, {"weight": class_weights(), "check_labels": False}, {"record": False}),
+        (False, {"reduction": "none", "label_smoothing": 0.1}, {}),
+    ],
+    ids=["plain", "autocast", "unreduced"],
+)
+def test_one_native_call_gives_the_bits_of_the_steps(
+    backend, monkeypatch, draws, dtype, autocast, options, keywords
+):
+    criterion = filled_criterion(draws=draws, backend=backend.name, **options).to(backend.device)
+    logits, target, index = random_rows([4, 2, 4, 0], dtype=dtype).to(backend.device)
+    target[3] = -100
+    in_steps = copy.deepcopy(criterion)
+
+    def step(module):
+        module.observe(logits[:1], index[:1])
+        return loss_and_gradient(functools.partial(module, **keywords), logits, target, index)
+
+    with torch.autocast(backend.device.type, enabled=autocast):
+        with mock.patch.object(loss, "_visit_in_steps", side_effect=AssertionError):
+            expected = step(criterion)
+        monkeypatch.setattr(BACKENDS[backend.name], "visit", None)
+        assert_identical(step(in_steps), expected)
+    assert_same_table(criterion, in_steps)

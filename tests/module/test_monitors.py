@@ -243,9 +243,10 @@ def test_on_a_gpu_a_change_is_reported_within_100_calls_with_no_wait(monkeypatch
     monitor, changes = monitors.LabelMonitor(), OnGpu(lag)
     monkeypatch.setattr(monitors, "_can_read", lambda _: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: changes)
+    table = mock.Mock(label_changes=changes, visits=torch.empty(10**6, device="meta"))
     for _ in range(quiet_calls):
-        monitor.poll(changes, 8, 10**6, True)
+        monitor.poll(table, 8, True)
     changes.values[:] = torch.tensor([1, 5, 2, 3])
     with pytest.warns(SoftTargetWarning, match="sample 5 had label 2"):  # noqa: PT031
         for _ in range(100):
-            monitor.poll(changes, 8, 10**6, True)
+            monitor.poll(table, 8, True)

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from softtarget_ext._backends import BACKENDS
 from softtarget_ext._backends.native import CpuBackend
 from softtarget_ext._ranks import exchange, peers
 from softtarget_ext._ranks.exchange import Collectives
@@ -92,8 +93,8 @@ def test_an_interrupt_during_a_wait_is_raised_when_the_call_is_over(rank, size, 
 @on_every_rank
 def test_a_write_that_is_cut_short_is_an_error_on_all_at_the_next_call(rank, size, kind, error):
     shared, alone = trained_pair(rank, size, **kind, backend="cpu")
-    name, after = ("commit", 0) if kind else ("dense_pass", 1)
-    with failing(CpuBackend, name, error, rank == 0, after), contextlib.suppress(error):
+    name, after = ("commit", 0) if kind else ("visit", 1)
+    with failing(BACKENDS["cpu"], name, error, rank == 0, after), contextlib.suppress(error):
         shared(*draw(40, rank))
     for _ in range(2):
         with refused(shared, RuntimeError, "ranks 0 and 1 .* SoftTarget table.* cut short"):

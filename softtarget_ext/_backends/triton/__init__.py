@@ -34,9 +34,9 @@ class TritonBackend:
     """
 
     device_type: str | None = "cuda"
-    self_check_sizes: (
-        tuple[tuple[int, int], ...] | None
-    ) = ()  # any other would be compiled just for that
+    # Any other size would be compiled just for the check.
+    self_check_sizes: tuple[tuple[int, int], ...] | None = ()
+    visit = None
 
     def why_unavailable(self, device: torch.device) -> Unavailable | None:
         is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
