@@ -258,8 +258,7 @@ class Table(ABC):
         is_own = self._is_own_memory(saved)
         try:
             self._check_state(saved)
-            # Format 1 may come from any run of an earlier release, with unnormalised targets too.
-            if init == "prediction" and saved["_format_version"] == DenseTable.format_version:
+            if init == "prediction" and "ema" in saved:
                 check_sums(saved["ema"], saved["visits"].int() > self.burn_in)
         except ValueError:
             if is_own:

@@ -104,19 +104,19 @@ def test_a_checkpoint_cast_as_a_whole_still_loads():
 
 
 @pytest.mark.parametrize("value", [0, 1e30])
-@pytest.mark.parametrize("init", ["label", "prediction"])
-def test_format_1_loads_with_any_average_that_unnormalised_targets_could_start(value, init):
+def test_format_1_loads_with_any_average_that_unnormalised_targets_could_start(value):
     state = filled_criterion().state_dict() | {"_format_version": torch.tensor(1)}
     state["ema"][4] = value
-    criterion = SoftTargetLoss(6, CLASSES, init=init)
+    criterion = SoftTargetLoss(6, CLASSES, init="label")
     criterion.load_state_dict(state)
     assert_identical(criterion.ema, state["ema"])
 
 
 @each_table
 @pytest.mark.parametrize("value", [0, 0.2, 1e30])
-def test_an_average_that_is_no_distribution_loads_only_where_labels_start_it(value, draws):
-    state = state_of()
+@pytest.mark.parametrize("version", [1, 3])
+def test_an_average_that_is_no_distribution_loads_only_where_labels_start_it(value, draws, version):
+    state = state_of() | {"_format_version": torch.tensor(version)}
     state["ema"][4] = value
     assert_refused(state, "row 4 of ema sums to", draws)
     filled_criterion(weight=class_weights(), draws=draws, init="label").load_state_dict(state)
