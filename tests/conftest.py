@@ -64,7 +64,7 @@ def worlds(tmp_path_factory):
         world.stop()
 
 
-@pytest.fixture(params=[2, 3], ids="{}-ranks".format)
+@pytest.fixture(params=[2, pytest.param(3, marks=pytest.mark.sweep)], ids="{}-ranks".format)
 def world(request, worlds):
     """Where ``on_every_rank`` runs a test. Parametrise it indirectly for other sizes."""
     return worlds[request.param]

@@ -17,8 +17,9 @@ from softtarget_ext._backends.reference import ReferenceBackend
 
 
 @pytest.fixture(autouse=True)
-def without_triton():
-    """Interpreting its kernels at every run would take most of these tests' time."""
+def a_small_check(monkeypatch):
+    """Triton's interpreter and the larger sizes would take most of these tests' time."""
+    monkeypatch.setattr("softtarget_ext.__main__.SIZES", [(10, 1)])
     with mock.patch.dict(BACKENDS):  # which, unlike monkeypatch, restores the order too
         del BACKENDS["triton"]
         yield

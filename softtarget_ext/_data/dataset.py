@@ -44,7 +44,7 @@ class IndexedDataset(Dataset[Any]):
         dataset: The wrapped data set.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         return _new(getattr(cls, "_derived_from", cls))
 
     def __init__(self, dataset: Any) -> None:

@@ -97,7 +97,8 @@ def test_ddp():
     assert_learned(torchrun(2, EXAMPLES / "train_ddp.py"))
 
 
-@pytest.mark.parametrize("name", [pytest.param("fsdp", marks=pytest.mark.sweep), "sharded"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["fsdp", "sharded"])
 def test_resuming_at_another_world_size(tmp_path, name):
     script, folder = EXAMPLES / f"train_{name}.py", tmp_path / "checkpoint"
     assert_learned(torchrun(2, script, folder))

@@ -24,6 +24,8 @@ with_draws = kinds(*list(KINDS)[1:])
 
 
 def at_sizes(*sizes):
+    """All but the first size are left to the sweep."""
+    sizes = [sizes[0], *(pytest.param(size, marks=pytest.mark.sweep) for size in sizes[1:])]
     return pytest.mark.parametrize("world", sizes, indirect=True, ids="{}-ranks".format)
 
 

@@ -22,6 +22,7 @@ from tests.support.problem import (
     new_criterion,
     new_dataset,
     new_model,
+    soft_labels,
 )
 from tests.support.world import on_every_rank
 
@@ -49,7 +50,7 @@ def test_uneven_and_empty_batches(rank, size, options):
 def test_ranks_may_bring_different_types_and_shapes(rank, size):
     def forms(seed):
         logits, labels, index = draw(3, seed)
-        soft = logits.flip(0).softmax(1)
+        soft = soft_labels(logits, labels)
         return [
             (logits.bfloat16(), labels.to(torch.uint8), index.tolist()),
             (logits.half(), soft, index.numpy()),

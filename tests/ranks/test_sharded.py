@@ -125,7 +125,7 @@ def test_ranks_that_hold_no_sample(rank, size, tmp_path):
     alone = SoftTargetLoss(2, CLASSES, draws=DRAWS, burn_in=0, sync=False)
     for number in range(3):
         batches = [draw(3, 10 * number + r) for r in range(size)]
-        step(shared, alone, [(z, y, i % 2) for z, y, i in batches], rank)
+        step(shared, alone, [(z, i % 2, i % 2) for z, _, i in batches], rank)
     dcp.save({"criterion": shared}, checkpoint_id=tmp_path)
     shared.reset()
     dcp.load({"criterion": shared}, checkpoint_id=tmp_path)
@@ -133,6 +133,7 @@ def test_ranks_that_hold_no_sample(rank, size, tmp_path):
     assert_same_bits(shared, alone)
 
 
+@pytest.mark.sweep
 @at_sizes(4)
 @on_every_rank
 def test_no_rank_ever_holds_more_than_its_block(rank, size, tmp_path):

@@ -314,6 +314,15 @@ def first_item(trainer: Trainer, dataset: Any) -> Any:
     raise ValueError("train_dataset has only empty items")
 
 
+def for_sampler(dataset: Any) -> Any:
+    """``Trainer`` reads a column of lengths only from a ``datasets.Dataset``.
+
+    The wrapper of one that has a transform does not pass for one.
+    """
+    is_wrapper = type(dataset) is IndexedDataset and _is_arrow(dataset.dataset)
+    return dataset.dataset if is_wrapper else dataset
+
+
 def label_key(batch: Mapping[str, Any]) -> str:
     """A causal model's loss reads labels that the collator has shifted, if there are any."""
     return "labels" if batch.get("shift_labels") is None else "shift_labels"

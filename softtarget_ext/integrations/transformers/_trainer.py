@@ -313,7 +313,7 @@ class SoftTargetMixin(_Base):
             return make_loader(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
         # Only the loader sees the numbers: train_dataset, the sampler and the collator do not.
         numbering, (kept, _) = self.__number(dataset), without_unused_columns(self, dataset)
-        sample = sampler_fn and (lambda _: sampler_fn(kept))
+        sample = sampler_fn and (lambda _: sampler_fn(_numbering.for_sampler(kept)))
         with _loss.assigned(self, data_collator=numbering):
             dataset = numbering.loader_dataset(kept)
             return make_loader(dataset, description, batch_size, sample, True, **kwargs)

@@ -159,7 +159,8 @@ def test_forgetting_rows_among_many_that_remember(backend, draws):
 @pytest.mark.parametrize("classes", [CLASSES, 40])
 @pytest.mark.parametrize("options", [{"burn_in": 1}, ALL_OPTIONS], ids=["burn-in", "all"])
 def test_labels_that_change_now_and_then_follow_the_rule(backend, draws, classes, options):
-    comparison = Comparison(backend, num_classes=classes, draws=draws, **options).filled()
+    # In a table of six samples, so many changes would be taken for wrong sample numbers.
+    comparison = Comparison(backend, 60, classes, draws=draws, **options).filled()
     for _ in range(4):
         rows = random_rows(torch.randint(6, (10,)), classes)
         rows.target[torch.rand(10) < 0.2] = 0

@@ -78,8 +78,8 @@ def test_the_mean_leaves_every_counted_row_a_scale_of_one(backend, count, draws,
     criterion = SoftTargetLoss(6, CLASSES, draws=draws, weight=weight, backend=backend.name)
     rows = padded_rows(count)
     table, rule = criterion._table.tensors, rule_of(criterion)
-    outputs = LocalTable(table).visit(Batch(*rows), rule, False, torch.float32)
-    assert_identical(outputs.factors[0], (rows.target != -100).float())
+    _, _, factors = LocalTable(table).visit(Batch(*rows), rule, False, torch.float32)
+    assert_identical(factors[0], (rows.target != -100).float())
 
 
 @each_table
