@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -120,7 +121,15 @@ def save_inside_a_tracked_loop(path):
 def save_without_zip(folder):
     """torch's old file format fills the tensors only after the criterion has been unpickled."""
     criterion = trained(new_criterion("dense"))
-    torch.save(criterion, folder / "unzipped_criterion.pt", _use_new_zipfile_serialization=False)
+    source = Path(inspect.getsourcefile(SoftTargetLoss)).name
+    # That format also stores the path of the class's source, which differs from machine to machine.
+    with mock.patch(
+        "torch.serialization.get_source_lines_and_file",
+        return_value=(*inspect.getsourcelines(SoftTargetLoss), source),
+    ):
+        torch.save(
+            criterion, folder / "unzipped_criterion.pt", _use_new_zipfile_serialization=False
+        )
 
 
 def save_alone(folder):
