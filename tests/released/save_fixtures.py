@@ -4,6 +4,7 @@
 
 The folder is named for the release's commit, or for the format that it adds.
 It imports nothing from this checkout's tests, so that it runs with any release.
+Use the oldest torch allowed, which cannot read the distributed checkpoints of later ones.
 """
 
 import inspect

@@ -19,6 +19,13 @@ from tests.support.world import on_every_rank
 two_ranks = pytest.mark.parametrize("world", [2], indirect=True)
 
 
+def saved_block(saved, rank):
+    # A state holds DTensors, whose pickles torch 2.11 and 2.16 cannot read from each other.
+    if saved == "state" and torch.__version__ < "2.12":
+        saved = "state_torch_2.11"
+    return unpickled("36056dc", f"sharded_{saved}_rank_{rank}")
+
+
 @pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.sweep)], indirect=True)
 @pytest.mark.parametrize(("release", "table"), [*SAVED_TABLES, ("36056dc", "sharded")])
 @on_every_rank
@@ -31,7 +38,7 @@ def test_a_distributed_checkpoint(rank, size, release, table):
 @on_every_rank
 def test_each_ranks_own_block(rank, size, saved):
     def load():
-        block = unpickled("36056dc", f"sharded_{saved}_rank_{rank}")
+        block = saved_block(saved, rank)
         if saved == "criterion":
             return block
         criterion = without_class_weights("sharded")
@@ -47,11 +54,9 @@ def test_each_ranks_own_block(rank, size, saved):
 @on_every_rank
 def test_another_ranks_block_is_refused(rank, size):
     with pytest.raises(RuntimeError, match="another rank's part of a sharded table"):
-        without_class_weights("sharded").load_state_dict(
-            unpickled("36056dc", f"sharded_state_rank_{1 - rank}")
-        )
+        without_class_weights("sharded").load_state_dict(saved_block("state", 1 - rank))
     with pytest.raises(RuntimeError, match=r"belongs to rank \d of 2, but is used as rank"):
-        change_every_label(unpickled("36056dc", f"sharded_criterion_rank_{1 - rank}"))
+        change_every_label(saved_block("criterion", 1 - rank))
 
 
 @two_ranks
