@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,6 @@ from transformers import Trainer, TrainingArguments
 from ..._data.refresh import batch_to_device, in_evaluation_mode
 from ..._module.loss import SoftTargetLoss
 from ..._warnings import warn
-from ._loss import OutputLayer, as_rows, find_output_layer, run_without_loss
 from ._numbering import (
     NO_ROW,
     PROBABILITIES,
@@ -27,6 +26,7 @@ from ._numbering import (
     keeping_random_state,
     without,
 )
+from ._predictions import Predictor
 from ._tasks import IGNORED, Task, class_count
 
 # A fine-tune is short. A language model's first predictions are already worth keeping, but a
@@ -150,12 +150,9 @@ def fill_table(
     device = next(model.parameters(), torch.empty(0, device=args.device)).device
 
     def observe_all() -> None:
-        layer = None
-        for step, batch in enumerate(tqdm(loader, "Filling the table", disable=is_silent)):
-            batch = batch_to_device(batch, device)
-            if step == 0 and may_fuse:
-                layer = find_output_layer(model, batch)
-            rows, labels, index, to_logits = _predictions(model, batch, task, layer)
+        predict = Predictor(model, task, may_fuse)
+        for batch in tqdm(loader, "Filling the table", disable=is_silent):
+            rows, labels, index, to_logits = predict(batch_to_device(batch, device))
             kept = (index != NO_ROW).nonzero()[:, 0]
             for chunk in _chunks(kept, criterion, ranks, args.device):
                 logits = to_logits(rows[chunk]).to(args.device)
@@ -184,22 +181,6 @@ def _never_empty(collator: Collator, dataset: Any, items: list[Any]) -> Any:
         batch = collator([filler, *items])
         return batch | {ROWS: batch[ROWS].masked_fill(torch.isin(batch[ROWS], filler_rows), NO_ROW)}
     return collator(items)
-
-
-def _predictions(
-    model: nn.Module, batch: Mapping[str, Any], task: Task, layer: OutputLayer | None
-) -> tuple[Tensor, Tensor, Tensor, Callable[[Tensor], Tensor]]:
-    """Logits or hidden states, their labels and rows of the table, and what makes them logits."""
-    if not task.labels_tokens:  # so a teacher needs no loss of its own
-        outputs = model(**without(batch, "labels", ROWS, PROBABILITIES))
-        if not isinstance(outputs, Tensor):
-            outputs = outputs["logits"] if isinstance(outputs, Mapping) else outputs[0]
-        return as_rows(outputs), batch["labels"].flatten(), batch[ROWS].flatten(), lambda rows: rows
-    with layer.left_out() if layer else contextlib.nullcontext([]) as hidden:
-        _, calls = run_without_loss(model, batch)
-    if layer and hidden:
-        return hidden[0], calls[0].target, calls[0].samples, layer.logits
-    return calls[0].logits, calls[0].target, calls[0].samples, lambda rows: rows
 
 
 def _chunks(
