@@ -62,6 +62,26 @@ def check_weight(weight: Tensor, classes: int) -> None:
         )
 
 
+def check_totals(totals: Tensor, device: torch.device) -> None:
+    """Refuse what a call could not add its metrics to, before the call writes the table."""
+    check_is_tensor("totals", totals)
+    # A 16-bit count would stop growing after a few hundred rows.
+    if totals.dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"totals must be float32 or float64, got {totals.dtype}")
+    if totals.shape != (5,):
+        raise ValueError(f"totals must have shape [5], got {list(totals.shape)}")
+    if totals.device != device:
+        raise ValueError(f"totals must be on the input's device, {device}, got {totals.device}")
+    if totals.requires_grad:
+        raise ValueError("totals must not require a gradient: the call adds to it in place")
+    if totals.stride(0) == 0:
+        raise ValueError("totals must have five elements of its own, got one that is expanded")
+    if not torch.compiler.is_compiling():
+        if totals.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError("totals was made under inference_mode, and cannot be added to outside")
+        check_not_freed("totals", totals)
+
+
 def check_operands(
     batch: Batch, table: TableTensors | TableRows, rule: Rule, outputs: Outputs | None = None
 ) -> None:

@@ -85,6 +85,10 @@ class Outputs(NamedTuple):
     loss: Tensor  # [rows] or a scalar
     gradient: Tensor  # [rows, classes]: mass * softmax(logits) - a constant
     factors: Tensor  # [2, rows]: scale, and mass. An ignored row has neither.
+    # [4, rows], if they are wanted: the cross-entropy against the target alone, with no weight or
+    # smoothing; whether the first largest logit is the label; the entropy of the prediction; and
+    # whether the row is finite and had an average from an earlier visit. 0 for an ignored row.
+    metrics: Tensor | None = None
 
 
 def to_words(visits: Tensor, labels: Tensor) -> Tensor:

@@ -54,6 +54,7 @@ class _Visit(NamedTuple):
 
     t: Tensor
     confidence: Tensor
+    had_average: Tensor  # before this visit
     new: Tensor  # the average
     is_due: Tensor  # [rows, 1]: the average is to be written
     visits: Tensor
@@ -73,7 +74,8 @@ def _visit(terms: _Terms, ema: Tensor, visits: Tensor, rule: Rule, record: bool)
     confidence = p.new_ones(len(p))
     if options.weighs_by_confidence:
         confidence = new.where(has_average, 1).amax(1)
-    return _Visit(t.where(has_average, y), confidence, new, is_due, _incremented(visits))
+    t = t.where(has_average, y)
+    return _Visit(t, confidence, k[:, 0] > 0, new, is_due, _incremented(visits))
 
 
 def _observe(terms: _Terms, ema: Tensor, visits: Tensor, rule: Rule) -> _Visit:
@@ -82,7 +84,8 @@ def _observe(terms: _Terms, ema: Tensor, visits: Tensor, rule: Rule) -> _Visit:
     has_average = visits[:, None] > burn_in
     new = torch.where(has_average, beta * ema.to(p.dtype) + (1 - beta) * p, p)
     visits = _incremented(visits.clamp(min=burn_in))
-    return _Visit(terms.y, p.new_ones(len(p)), new, torch.ones_like(has_average), visits)
+    is_due = torch.ones_like(has_average)
+    return _Visit(terms.y, p.new_ones(len(p)), has_average[:, 0], new, is_due, visits)
 
 
 def _incremented(visits: Tensor) -> Tensor:
@@ -90,11 +93,19 @@ def _incremented(visits: Tensor) -> Tensor:
 
 
 def _write_outputs(
-    batch: Batch, log_p: Tensor, t: Tensor, confidence: Tensor, rule: Rule, outputs: Outputs
+    batch: Batch,
+    terms: _Terms,
+    t: Tensor,
+    confidence: Tensor,
+    had_average: Tensor,
+    rule: Rule,
+    outputs: Outputs,
 ) -> None:
     """The cross-entropy against ``t``, and its gradient. A row that is not finite has NaN there."""
     assert batch.target is not None
-    reduction = rule.options.reduction
+    if outputs.metrics is not None:  # first, since the gradient may be written over the logits
+        outputs.metrics.copy_(_metrics(batch, terms, had_average, rule.options.ignore_index))
+    log_p, reduction = terms.log_p, rule.options.reduction
     counted = counted_rows(batch, rule.options.ignore_index)
     weight = log_p.new_ones(log_p.shape[1]) if rule.weight is None else rule.weight
 
@@ -113,6 +124,18 @@ def _write_outputs(
     outputs.loss.copy_(losses if reduction == "none" else losses.sum())
     outputs.gradient.copy_(gradient.where(counted[:, None], 0))
     outputs.factors.copy_(torch.stack([scale, mass.where(counted, 0)]))
+
+
+def _metrics(batch: Batch, terms: _Terms, had_average: Tensor, ignore_index: int) -> Tensor:
+    """``Outputs.metrics``."""
+
+    def cross_entropy(target: Tensor) -> Tensor:
+        return -(target * terms.log_p).where(target != 0, 0).sum(1)
+
+    plain = cross_entropy(smoothed_labels(batch.target, terms.p, 0))
+    is_correct = batch.logits.argmax(1) == _labels_of(batch)
+    metrics = torch.stack([plain, is_correct, cross_entropy(terms.p), had_average])
+    return metrics.where(counted_rows(batch, ignore_index), 0)
 
 
 def scale_rows(gradient: Tensor, factors: Tensor, upstream: Tensor) -> Tensor:
@@ -139,7 +162,7 @@ class ReferenceBackend:
         check_ranges(batch, len(table.visits), rule.options.ignore_index)
         terms, labels = _terms_of(batch, rule), _labels_of(batch)
         t, confidence = torch.full_like(terms.p, torch.nan), terms.p.new_ones(len(labels))
-        counts = visit_counts(table.visits)
+        counts, had_average = visit_counts(table.visits), torch.zeros_like(labels, dtype=torch.bool)
         for rows in _rounds(_visited_rows(batch, terms, rule), batch.samples):
             samples = batch.samples[rows]
             before = labels_in(table.visits[samples]) if table.checks_labels(rule.options) else None
@@ -149,6 +172,7 @@ class ReferenceBackend:
             else:
                 visit = _visit(terms.take(rows), ema, visits, rule, record)
             t[rows], confidence[rows] = visit.t, visit.confidence
+            had_average[rows] = visit.had_average
             if record:
                 table.ema[samples] = visit.new.float().where(visit.is_due, ema)
                 counts[samples] = visit.visits
@@ -156,7 +180,7 @@ class ReferenceBackend:
                     after = _checked_labels(table.label_changes, samples, before, labels[rows])
                     table.visits[samples] = to_words(visit.visits, after)
         if outputs is not None:
-            _write_outputs(batch, terms.log_p, t, confidence, rule, outputs)
+            _write_outputs(batch, terms, t, confidence, had_average, rule, outputs)
 
     def sampled_pass(
         self,
@@ -190,8 +214,10 @@ class ReferenceBackend:
                 updates.labels.copy_(labels)
         if outputs is not None:
             t, confidence = torch.full_like(terms.p, torch.nan), terms.p.new_ones(len(labels))
+            had_average = torch.zeros_like(labels, dtype=torch.bool)
             t[rows], confidence[rows] = visit.t, visit.confidence
-            _write_outputs(batch, terms.log_p, t, confidence, rule, outputs)
+            had_average[rows] = visit.had_average
+            _write_outputs(batch, terms, t, confidence, had_average, rule, outputs)
 
     def commit(self, samples: Tensor, updates: Updates, table: SampledTensors) -> None:
         check_updates(samples, updates, table)

@@ -32,6 +32,7 @@ from .._checks import (
     check_operands,
     check_ranges,
     check_samples,
+    counted_rows,
     refuse_other_differentiation,
     refuse_recomputation,
 )
@@ -70,9 +71,17 @@ class TableAccess(Protocol):
     """How one call reaches a table's rows, wherever they live."""
 
     def visit(
-        self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
-        """A whole call on logits, which gives ``Outputs``, or with no ``loss_dtype`` None."""
+        self,
+        batch: Batch,
+        rule: Rule,
+        record: bool,
+        loss_dtype: torch.dtype | None,
+        with_metrics: bool = False,
+    ) -> tuple[Any, ...] | None:
+        """A whole call on logits, which gives ``Outputs``, or with no ``loss_dtype`` None.
+
+        Metrics that were not asked for may be left off the tuple's end.
+        """
 
     def observe(self, batch: Batch, rule: Rule) -> None:
         """Fold the predictions into the averages. Labels, if the batch has any, are remembered."""
@@ -98,25 +107,37 @@ class TableAccess(Protocol):
 
 
 def soft_target_loss(
-    batch: Batch, table: TableAccess, rule: Rule, record: bool, dtype: torch.dtype
+    batch: Batch,
+    table: TableAccess,
+    rule: Rule,
+    record: bool,
+    dtype: torch.dtype,
+    totals: Tensor | None = None,
 ) -> Tensor:
     """The differentiable loss of ``batch``: a scalar, or one for each row."""
-    logits, backend = batch.logits, rule.options.backend
+    logits, backend, with_metrics = batch.logits, rule.options.backend, totals is not None
     is_plain = type(logits) is Tensor and _compat.is_plain_eager()
     if not is_plain:
         refuse_other_differentiation(logits)
     # Kernels write the loss in the logits' type or in that of their arithmetic.
     loss_dtype = dtype if dtype is logits.dtype else arithmetic_dtype(logits)
     if is_plain and type(table) is LocalTable:  # as table.visit, without asking twice
-        outputs = _visit(batch, table.tensors, rule, record, loss_dtype)
+        outputs = _visit(batch, table.tensors, rule, record, loss_dtype, with_metrics)
     else:
-        outputs = table.visit(batch, rule, record, loss_dtype)
+        outputs = table.visit(batch, rule, record, loss_dtype, with_metrics)
     assert outputs is not None
+    if totals is not None:
+        add_to_totals(totals, outputs[3], counted_rows(batch, rule.options.ignore_index))
     if is_plain:
         loss: Tensor = _AttachGradient.apply(logits, outputs, backend)
     else:
-        loss = _attach_gradient(logits, *outputs, backend)
+        loss = _attach_gradient(logits, *outputs[:3], backend)
     return loss if dtype is loss_dtype else loss.to(dtype)
+
+
+def add_to_totals(totals: Tensor, metrics: Tensor, counted: Tensor) -> None:
+    """Add the number of rows that are not ignored, and the sums of ``Outputs.metrics``."""
+    totals.add_(torch.cat([counted[None], metrics]).sum(1, dtype=totals.dtype))
 
 
 class LocalTable:
@@ -129,18 +150,26 @@ class LocalTable:
         self.tensors = tensors
 
     def visit(
-        self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        self,
+        batch: Batch,
+        rule: Rule,
+        record: bool,
+        loss_dtype: torch.dtype | None,
+        with_metrics: bool = False,
+    ) -> tuple[Any, ...] | None:
         table = self.tensors
         if type(batch.logits) is Tensor and _compat.is_plain_eager():
-            return _visit(batch, table, rule, record, loss_dtype)
+            return _visit(batch, table, rule, record, loss_dtype, with_metrics)
         operators = _DENSE if isinstance(table, DenseTensors) else _SAMPLED
         tensors, options = (*batch, rule.rates, rule.weight, *table), by_name(rule.options)
         if loss_dtype is None:
             refuse_jit_trace("observe()")
             operators.update(*tensors, **options)
             return None
-        operator = operators.loss if record else operators.read
+        if with_metrics:
+            operator = operators.loss_with_metrics if record else operators.read_with_metrics
+        else:
+            operator = operators.loss if record else operators.read
         return Outputs(*operator(*tensors, loss_dtype=loss_dtype, **options))
 
     def observe(self, batch: Batch, rule: Rule) -> None:
@@ -229,15 +258,22 @@ def _without_ignored(samples: Tensor, target: Tensor | None, options: Options) -
 
 
 def _visit(
-    batch: Batch, table: TableTensors, rule: Rule, record: bool, loss_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor, Tensor] | None:
+    batch: Batch,
+    table: TableTensors,
+    rule: Rule,
+    record: bool,
+    loss_dtype: torch.dtype | None,
+    with_metrics: bool,
+) -> tuple[Any, ...] | None:
     backend = backend_for_pass(batch, table, rule, loss_dtype)
     with lock_of(table):
-        outputs: Any = backend.visit is not None and backend.visit(
-            batch, table, rule, record, loss_dtype
+        outputs: Any = (
+            not with_metrics
+            and backend.visit is not None
+            and backend.visit(batch, table, rule, record, loss_dtype)
         )
         if outputs is False:
-            outputs = _visit_in_steps(backend, batch, table, rule, record, loss_dtype)
+            outputs = _visit_in_steps(backend, batch, table, rule, record, loss_dtype, with_metrics)
     if record:
         # Kernels write through raw pointers, which autograd's version counters do not see.
         _compat.increment_version(table[:2])
@@ -251,36 +287,51 @@ def _visit_in_steps(
     rule: Rule,
     record: bool,
     loss_dtype: torch.dtype | None,
+    with_metrics: bool,
 ) -> Outputs | None:
     if isinstance(table, DenseTensors):
-        dense_outputs = _allocate_outputs(batch, rule, loss_dtype)
+        dense_outputs = _allocate_outputs(batch, rule, loss_dtype, with_metrics)
         backend.dense_pass(batch, table, rule, record, dense_outputs)
         return dense_outputs
     rows = TableRows(table.drawn, table.visits, table.labels, batch.samples)  # no copy
-    outputs, updates = _sampled_pass(batch, rows, rule, record, loss_dtype)
+    outputs, updates = _sampled_pass(batch, rows, rule, record, loss_dtype, with_metrics)
     if updates is not None:
         backend.commit(batch.samples, updates, table)
     return outputs
 
 
 def sampled_pass(
-    batch: Batch, rows: TableRows, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+    batch: Batch,
+    rows: TableRows,
+    rule: Rule,
+    record: bool,
+    loss_dtype: torch.dtype | None,
+    with_metrics: bool = False,
 ) -> tuple[Outputs | None, Updates | None]:
     """The loss if there is a ``loss_dtype``, and updates if it records. It changes no operand."""
     if type(batch.logits) is Tensor and _compat.is_plain_eager():
-        return _sampled_pass(batch, rows, rule, record, loss_dtype)
+        return _sampled_pass(batch, rows, rule, record, loss_dtype, with_metrics)
     tensors = (*batch, rule.rates, rule.weight, *rows)
     results = _sampled_pass_operator(
-        *tensors, record=record, loss_dtype=loss_dtype, **by_name(rule.options)
+        *tensors,
+        record=record,
+        loss_dtype=loss_dtype,
+        with_metrics=with_metrics,
+        **by_name(rule.options),
     )
-    outputs, updates = Outputs(*results[:3]), Updates(*results[3:])
+    outputs, updates = Outputs(*results[:4]), Updates(*results[4:])
     return None if loss_dtype is None else outputs, updates if record else None
 
 
 def _sampled_pass(
-    batch: Batch, rows: TableRows, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+    batch: Batch,
+    rows: TableRows,
+    rule: Rule,
+    record: bool,
+    loss_dtype: torch.dtype | None,
+    with_metrics: bool = False,
 ) -> tuple[Outputs | None, Updates | None]:
-    outputs = _allocate_outputs(batch, rule, loss_dtype)
+    outputs = _allocate_outputs(batch, rule, loss_dtype, with_metrics)
     updates = allocate_updates(rows) if record else None
     backend = backend_for_pass(batch, rows, rule, loss_dtype)
     backend.sampled_pass(batch, rows, rule, updates, outputs)
@@ -291,7 +342,9 @@ def lock_of(table: TableTensors) -> threading.RLock:
     return _LOCKS[table.visits.data_ptr() % len(_LOCKS)]
 
 
-def _allocate_outputs(batch: Batch, rule: Rule, loss_dtype: torch.dtype | None) -> Outputs | None:
+def _allocate_outputs(
+    batch: Batch, rule: Rule, loss_dtype: torch.dtype | None, with_metrics: bool
+) -> Outputs | None:
     if loss_dtype is None:
         return None
     logits = batch.logits
@@ -310,6 +363,7 @@ def _allocate_outputs(batch: Batch, rule: Rule, loss_dtype: torch.dtype | None) 
         if gradient_dtype(logits) is logits.dtype
         else wide.new_empty(logits.shape),
         wide.new_empty(2, rows),
+        wide.new_empty(4, rows) if with_metrics else None,
     )
 
 
@@ -324,7 +378,7 @@ class _AttachGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, outputs: tuple[Tensor, ...], backend: str) -> Tensor:
-        loss, gradient, factors = outputs
+        loss, gradient, factors = outputs[:3]
         # Only a second derivative reads the logits, but forward cannot know if one will be taken.
         ctx.save_for_backward(logits, gradient, factors)
         ctx.backend = backend
@@ -457,27 +511,39 @@ def _define_pass(
 class _Operators(NamedTuple):
     loss: Any  # records a visit, and returns Outputs
     read: Any  # returns them, and leaves the table unchanged
+    # An operator that writes a table cannot have an optional result.
+    loss_with_metrics: Any
+    read_with_metrics: Any
     update: Any  # only records; without a target, it observes
 
 
 def _define_visits(prefix: str, kind: type[TableTensors]) -> _Operators:
-    def loss(*operands: Any, record: bool, loss_dtype: torch.dtype | None = None) -> Any:
+    def define_loss(name: str, record: bool, with_metrics: bool) -> Any:
+        results = 3 + with_metrics
+
+        def kernel(batch: Batch, table: TableTensors, rule: Rule, loss_dtype: torch.dtype) -> Any:
+            refuse_recomputation()
+            records = record and not _compat.is_inferring_pipeline_shapes()  # on made-up logits
+            return (_visit(batch, table, rule, records, loss_dtype, with_metrics) or ())[:results]
+
+        def fake(batch: Batch, table: TableTensors, rule: Rule, loss_dtype: torch.dtype) -> Any:
+            check_operands(batch, table, rule)
+            return (_allocate_outputs(batch, rule, loss_dtype, with_metrics) or ())[:results]
+
+        ending = f", ScalarType loss_dtype) -> ({', '.join(['Tensor'] * results)})"
+        return _define_pass(f"{prefix}_{name}", kind, record, ending, kernel, fake)
+
+    def update(batch: Batch, table: TableTensors, rule: Rule) -> None:
         refuse_recomputation()
-        record = record and not _compat.is_inferring_pipeline_shapes()  # on made-up logits
-        batch, table, rule = operands
-        outputs = _visit(batch, table, rule, record, loss_dtype) if record or loss_dtype else None
-        return None if outputs is None else tuple(outputs)
+        if not _compat.is_inferring_pipeline_shapes():
+            _visit(batch, table, rule, record=True, loss_dtype=None, with_metrics=False)
 
-    def fake_loss(batch: Batch, table: TableTensors, rule: Rule, loss_dtype: torch.dtype) -> Any:
-        check_operands(batch, table, rule)
-        return tuple(_allocate_outputs(batch, rule, loss_dtype) or ())
-
-    ending = ", ScalarType loss_dtype) -> (Tensor, Tensor, Tensor)"
-    records, reads = functools.partial(loss, record=True), functools.partial(loss, record=False)
     return _Operators(
-        _define_pass(f"{prefix}_loss", kind, True, ending, records, fake_loss),
-        _define_pass(f"{prefix}_read", kind, False, ending, reads, fake_loss),
-        _define_pass(f"{prefix}_update", kind, True, ") -> ()", records, check_operands),
+        define_loss("loss", record=True, with_metrics=False),
+        define_loss("read", record=False, with_metrics=False),
+        define_loss("loss_with_metrics", record=True, with_metrics=True),
+        define_loss("read_with_metrics", record=False, with_metrics=True),
+        _define_pass(f"{prefix}_update", kind, True, ") -> ()", update, check_operands),
     )
 
 
@@ -487,15 +553,20 @@ def _sampled_pass_kernel(*operands: Any, **keywords: Any) -> list[Tensor | None]
 
 
 def _fake_sampled_pass(
-    batch: Batch, rows: TableRows, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+    batch: Batch,
+    rows: TableRows,
+    rule: Rule,
+    record: bool,
+    loss_dtype: torch.dtype | None,
+    with_metrics: bool = False,
 ) -> list[Tensor | None]:
     check_operands(batch, rows, rule)
     updates = allocate_updates(rows) if record else None
-    return _joined(_allocate_outputs(batch, rule, loss_dtype), updates)
+    return _joined(_allocate_outputs(batch, rule, loss_dtype, with_metrics), updates)
 
 
 def _joined(outputs: Outputs | None, updates: Updates | None) -> list[Tensor | None]:
-    return [*(outputs or [None] * 3), *(updates or [None] * 3)]
+    return [*(outputs or [None] * 4), *(updates or [None] * 3)]
 
 
 def _gather_kernel(
@@ -534,7 +605,7 @@ _sampled_pass_operator = _define_pass(
     "sampled_pass",
     TableRows,
     False,
-    ", bool record, ScalarType? loss_dtype) -> Tensor?[]",
+    ", bool record, ScalarType? loss_dtype, bool with_metrics=False) -> Tensor?[]",
     _sampled_pass_kernel,
     _fake_sampled_pass,
 )

@@ -28,11 +28,16 @@ class DenseExchange(Exchange):
     """A dense table on every rank: each rank receives the others' logits and replays their rows."""
 
     def visit(
-        self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        self,
+        batch: Batch,
+        rule: Rule,
+        record: bool,
+        loss_dtype: torch.dtype | None,
+        with_metrics: bool = False,
+    ) -> tuple[Any, ...] | None:
         earlier, later = self._exchange(batch, rule)
         self._replay(earlier, rule)
-        outputs = self.local.visit(batch, rule, record, loss_dtype)
+        outputs = self.local.visit(batch, rule, record, loss_dtype, with_metrics)
         self._replay(later, rule)
         self.note_finished()
         return outputs
@@ -136,12 +141,17 @@ class _SampledExchange(Exchange):
         raise NotImplementedError
 
     def visit(
-        self, batch: Batch, rule: Rule, record: bool, loss_dtype: torch.dtype | None
+        self,
+        batch: Batch,
+        rule: Rule,
+        record: bool,
+        loss_dtype: torch.dtype | None,
+        with_metrics: bool = False,
     ) -> Outputs | None:
         resolve_backend(rule.options.backend, batch.logits)  # raises before any rank has sent a row
         rows, target = self.gather(batch.samples, batch.target, rule.options)
         outputs, updates = sampled_pass(
-            batch._replace(target=target), rows, rule, record, loss_dtype
+            batch._replace(target=target), rows, rule, record, loss_dtype, with_metrics
         )
         if updates is not None:
             self.commit(batch.samples, updates, rule.options)

@@ -113,7 +113,7 @@ def test_the_row_is_plain_cross_entropy_with_full_confidence(backend, draws):
     rows.target[0] += 1
     plain = torch.nn.functional.cross_entropy(rows.logits, rows.target, weight, reduction="none")
     for record in (False, True):
-        loss, _, factors = (tensor.cpu() for tensor in table.run(rows, record))
+        loss, _, factors = (tensor.cpu() for tensor in table.run(rows, record)[:3])
         torch.testing.assert_close(loss[0], plain[0])
         assert factors[0, 0] == 1
         assert factors[0, 1] < 1
