@@ -1,6 +1,7 @@
 """The made-up problem that the ``train_*.py`` examples share, so that none needs a download."""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -33,6 +34,17 @@ def join_job() -> torch.device:
     torch.cuda.set_device(device)
     dist.init_process_group("nccl")
     return device
+
+
+def leave_job() -> None:
+    """End the process. In an orderly shutdown, Python may abort one of gloo's threads.
+
+    Those outlive ``destroy_process_group``, and take the GIL to free the last collective's tensors.
+    """
+    dist.barrier()
+    dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def report(criterion: SoftTargetLoss) -> None:

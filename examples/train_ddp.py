@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
-from toy import CLASSES, EPOCHS, join_job, make_dataset, make_model, report
+from toy import CLASSES, EPOCHS, join_job, leave_job, make_dataset, make_model, report
 
 from softtarget_ext import SoftTargetLoss
 
@@ -26,4 +26,4 @@ for epoch in range(EPOCHS):
 
 if dist.get_rank() == 0:  # every rank holds the whole table
     report(criterion)
-dist.destroy_process_group()
+leave_job()

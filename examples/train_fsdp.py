@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
-from toy import CLASSES, EPOCHS, SAMPLES, join_job, make_dataset, make_model, report
+from toy import CLASSES, EPOCHS, SAMPLES, join_job, leave_job, make_dataset, make_model, report
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss
 
@@ -37,4 +37,4 @@ for epoch in range(EPOCHS):
 dcp.save(state, checkpoint_id=folder)  # the table is written once, not once for each rank
 if dist.get_rank() == 0:
     report(criterion)
-dist.destroy_process_group()
+leave_job()

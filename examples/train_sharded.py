@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
-from toy import CLASSES, EPOCHS, SAMPLES, join_job, make_dataset, make_model
+from toy import CLASSES, EPOCHS, SAMPLES, join_job, leave_job, make_dataset, make_model
 
 from softtarget_ext import IndexedDataset, SoftTargetLoss
 
@@ -41,4 +41,4 @@ peaks = criterion.averages(torch.arange(SAMPLES)).argmax(1).cpu()
 if dist.get_rank() == 0:
     agreement = (peaks == train_set.tensors[1]).float().mean()
     print(f"{fewest} to {most} visits a sample; {agreement:.0%} of averages peak at the label")
-dist.destroy_process_group()
+leave_job()
