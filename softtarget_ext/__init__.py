@@ -3,10 +3,12 @@
 from . import functional
 from ._backends import available_backends
 from ._data.dataset import IndexedDataset
+from ._module.distillation import DistillationLoss
 from ._module.loss import SoftTargetLoss
 from ._warnings import SoftTargetWarning
 
 __all__ = [
+    "DistillationLoss",
     "IndexedDataset",
     "SoftTargetLoss",
     "SoftTargetWarning",

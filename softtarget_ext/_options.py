@@ -4,6 +4,7 @@ The module, the functional form, the operators' schemas, the comparison between 
 ends all read this declaration by name.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
@@ -39,6 +40,17 @@ def checked_fraction(name: str, value: Any) -> float:
     if not 0 <= fraction <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {value!r}")
     return fraction
+
+
+def checked_temperature(value: Any) -> float:
+    """``value`` as a positive Python float."""
+    if isinstance(value, Tensor) and value.dim() == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+        raise TypeError(f"temperature must be a positive number, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"temperature must be positive and finite, got {value!r}")
+    return float(value)
 
 
 def _checked_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:

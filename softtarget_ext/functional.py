@@ -1,11 +1,14 @@
-"""The loss as a function, for callers who keep the table themselves."""
+"""The loss as a function, for callers who keep the table themselves, and a teacher's draws."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from ._checks import check_is_tensor
-from ._operands import DenseTensors, Rule, SampledTensors, TableTensors
-from ._ops.inputs import Index, result_dtype, to_batch, to_weight
+from ._checks import check_is_tensor, check_logit_dtype, check_not_freed
+from ._operands import MAX_DRAWS, DenseTensors, Rule, SampledTensors, TableTensors
+from ._ops.distillation import draw_with_seeds
+from ._ops.inputs import Index, result_dtype, to_batch, to_int64, to_weight
 from ._ops.loss import (
     LocalTable,
     only_for_evaluation,
@@ -13,9 +16,16 @@ from ._ops.loss import (
     shaped_as_rows,
     soft_target_loss,
 )
-from ._options import Options, checked_flag, checked_fraction, make_options
+from ._options import (
+    Options,
+    checked_count,
+    checked_flag,
+    checked_fraction,
+    checked_temperature,
+    make_options,
+)
 
-__all__ = ["sampled_soft_target_cross_entropy", "soft_target_cross_entropy"]
+__all__ = ["draw_classes", "sampled_soft_target_cross_entropy", "soft_target_cross_entropy"]
 
 
 def soft_target_cross_entropy(
@@ -112,6 +122,52 @@ def sampled_soft_target_cross_entropy(
     )
     table = SampledTensors(drawn, visits)
     return _loss(input, target, index, table, beta, gamma, weight, record, options)
+
+
+def draw_classes(
+    input: Tensor,
+    draws: int = 64,
+    *,
+    temperature: float = 1.0,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Classes drawn from ``softmax(input / temperature)``, for a ``DistillationLoss`` to train on.
+
+    The draws are systematic: a class's count is unbiased, and within 2 of its expectation. They are
+    not independent, so a part of a row is no fair sample.
+
+    Args:
+        input: A teacher's logits, ``[..., C]``.
+        draws: How many for each row, from 1 to 256.
+        generator: The source of randomness, on any device. By default it is torch's own for the
+            input's device.
+
+    Returns:
+        int32 ``[..., draws]``, with each row sorted. A row with NaN or +inf, or with nothing but
+        -inf, gives -1 throughout.
+    """
+    check_is_tensor("input", input)
+    check_logit_dtype(input)
+    check_not_freed("input", input)
+    draws, temperature = (
+        checked_count("draws", draws, 1, MAX_DRAWS),
+        checked_temperature(temperature),
+    )
+    if input.dim() == 0 or input.shape[-1] == 0:
+        raise ValueError(
+            f"input must have shape [..., C] with C at least 1, got {list(input.shape)}"
+        )
+    shape = input.shape[:-1]
+    if input.is_meta:
+        return input.new_empty((*shape, draws), dtype=torch.int32)
+    rows = math.prod(shape)
+    if generator is None:
+        seeds = torch.randint(2**62, (rows,), device=input.device)
+    else:
+        seeds = torch.randint(2**62, (rows,), device=generator.device, generator=generator)
+        seeds = to_int64("generator", seeds, input.device)
+    logits = input.reshape(rows, input.shape[-1])
+    return draw_with_seeds(logits, seeds, draws, temperature).view(*shape, draws)
 
 
 def _loss(

@@ -44,16 +44,16 @@ _OTHER_KIND = {
 }
 
 
-def _option(name: str) -> Any:
+def option_attribute(name: str) -> Any:
     """An attribute for an option, whose new value is checked."""
 
-    def assign(criterion: "SoftTargetLoss", value: Any) -> None:
+    def assign(criterion: Any, value: Any) -> None:
         criterion._options = with_option(criterion._options, name, value)
 
     return property(lambda criterion: getattr(criterion._options, name), assign)
 
 
-def _rate(name: str) -> Any:
+def rate_attribute(name: str) -> Any:
     """An attribute for ``beta`` or ``gamma``, whose new value needs no recompilation."""
     return property(
         lambda criterion: criterion._rates.values[name],
@@ -113,18 +113,18 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         visits: Each sample's count of visits, int32 ``[num_samples]``.
     """
 
-    beta: float = _rate("beta")
-    gamma: float = _rate("gamma")
-    update_every: int = _option("update_every")
-    ignore_index: int = _option("ignore_index")
-    reduction: str = _option("reduction")
-    label_smoothing: float = _option("label_smoothing")
-    init: str = _option("init")
-    lagged: bool = _option("lagged")
-    online: bool = _option("online")
-    check_labels: bool = _option("check_labels")
-    backend: str = _option("backend")
-    sync: bool = _option("sync")
+    beta: float = rate_attribute("beta")
+    gamma: float = rate_attribute("gamma")
+    update_every: int = option_attribute("update_every")
+    ignore_index: int = option_attribute("ignore_index")
+    reduction: str = option_attribute("reduction")
+    label_smoothing: float = option_attribute("label_smoothing")
+    init: str = option_attribute("init")
+    lagged: bool = option_attribute("lagged")
+    online: bool = option_attribute("online")
+    check_labels: bool = option_attribute("check_labels")
+    backend: str = option_attribute("backend")
+    sync: bool = option_attribute("sync")
     # These are not buffers. DDP would overwrite buffers with rank 0's at every step, and
     # .bfloat16() would round them until the averages stall.
     ema: Tensor = _table_tensor("ema")

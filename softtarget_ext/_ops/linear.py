@@ -37,9 +37,11 @@ from .._operands import (
     TableRows,
     TableTensors,
     Updates,
+    arithmetic_dtype,
     gradient_dtype,
 )
 from .._options import Options
+from .distillation import split_terms, tempered, unvisited_rows
 from .inputs import to_rows, to_weight
 from .library import OPTIONS_SCHEMA, by_name, checked_options, define, refuse_jit_trace
 from .loss import TableAccess, allocate_updates, lock_of, second_backward_error
@@ -96,10 +98,7 @@ def linear_loss(
     refuse_jit_trace("linear()")
     rows, target = table.gather(samples, labels, rule.options)
     assert target is not None
-    # Backward may compute the chunks again, by when beta or gamma may have been assigned.
-    outputs = _head_pass(
-        head, target, samples, rows, rule._replace(rates=rule.rates.clone()), record
-    )
+    outputs = _head_pass(head, target, samples, rows, rule, record)
     if record:
         new_labels = None if rows.labels is None else target.int()
         table.commit(samples, Updates(outputs.drawn, outputs.visits, new_labels), rule.options)
@@ -115,12 +114,18 @@ def plain_linear_loss(
     head: Head, labels: Tensor, weight: Tensor | None, options: Options
 ) -> Tensor:
     """Plain cross-entropy, as the loss of samples that have never been visited."""
-    visits = torch.zeros_like(labels, dtype=torch.int32)
-    rates = visits.new_zeros(2, dtype=torch.float32)
+    rates = labels.new_zeros(2, dtype=torch.float32)
     # Evaluation takes any device and type, which a named back end may not.
     rule = Rule(rates, to_weight(weight, head.input), options._replace(backend="auto"))
-    rows = TableRows(visits[:, None], visits, None, torch.arange(len(labels), device=labels.device))
+    rows = unvisited_rows(labels)
     return _head_pass(head, labels, rows.positions, rows, rule, record=False).loss
+
+
+def distillation_linear_loss(
+    head: Head, labels: Tensor, rows: TableRows, rule: Rule, temperature: float
+) -> Tensor:
+    """``rows`` hold a teacher's draws."""
+    return _head_pass(head, labels, rows.positions, rows, rule, False, temperature).loss
 
 
 def whole_logits(head: Head, labels: Tensor, ignore_index: int) -> Tensor:
@@ -133,7 +138,12 @@ def whole_logits(head: Head, labels: Tensor, ignore_index: int) -> Tensor:
 
 
 def to_head(
-    input: Tensor, weight: Tensor, bias: Tensor | None, scale: Any, softcap: Any, classes: int
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Any,
+    softcap: Any,
+    classes: int | None,
 ) -> Head:
     tensors = {"input": input, "linear_weight": weight}
     if bias is not None:
@@ -147,7 +157,8 @@ def to_head(
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"linear_bias must have shape [{len(weight)}], got {list(bias.shape)}")
-    check_class_count(weight.shape[0], classes)
+    if classes is not None:
+        check_class_count(weight.shape[0], classes)
     dtype = _product_dtype(input)
     for name, tensor in tensors.items():
         if _product_dtype(tensor) is not dtype:
@@ -202,18 +213,26 @@ def _checked_number(name: str, value: Any) -> float:
 
 
 def _head_pass(
-    head: Head, labels: Tensor, samples: Tensor, rows: TableRows, rule: Rule, record: bool
+    head: Head,
+    labels: Tensor,
+    samples: Tensor,
+    rows: TableRows,
+    rule: Rule,
+    record: bool,
+    temperature: float = 1.0,
 ) -> HeadOutputs:
     """The sampled pass over a head, through its operator. It changes no operand."""
     refuse_other_differentiation(head.input, head.weight, head.bias)
     outputs = HeadOutputs(
         *_linear_pass(
             *(head.input, head.weight, head.bias, labels, samples, *rows),
-            *(rule.rates, rule.weight, None),
+            # Backward may compute the chunks again, by when a rate may have been assigned.
+            *(rule.rates.clone(), rule.weight, None),
             logit_scale=head.logit_scale,
             softcap=head.softcap,
             dtype=head.dtype,
             record=record,
+            temperature=temperature,
             needs=[False, False, False],  # _HeadFunction adds what autograd needs
             **by_name(rule.options),
         )
@@ -252,6 +271,7 @@ def _run_chunks(
     rows: TableRows,
     rule: Rule,
     record: bool,
+    temperature: float,
     upstream: Tensor | None,
     needs: Sequence[bool],
 ) -> HeadOutputs:
@@ -284,9 +304,13 @@ def _run_chunks(
         batch = Batch(padded[:, :classes], labels[chunk], samples[chunk])
         chunk_rows = rows._replace(positions=rows.positions[chunk])
         updates = allocate_updates(chunk_rows) if record else None
-        results = _outputs_over(padded, classes, losses)
-        backend = backend_for_pass(batch, chunk_rows, row_rule, results.loss.dtype)
-        backend.sampled_pass(batch, chunk_rows, row_rule, updates, results)
+        scales = None
+        if any(needs):
+            scales = losses.new_ones(len(chunk)) if upstream is None else upstream[chunk].to(losses)
+        if temperature == 1:
+            results = _chunk_pass(padded, batch, chunk_rows, row_rule, updates, scales)
+        else:
+            results = _tempered_chunk_pass(padded, batch, chunk_rows, rule, temperature, scales)
         # With no reduction, a row's scale is its confidence alone.
         losses[chunk], confidences[chunk] = results.loss, results.factors[0]
         if updates is not None:
@@ -294,11 +318,7 @@ def _run_chunks(
         if not any(needs):
             continue
 
-        # Finish the logits' gradient, over the logits.
-        scales = torch.ones_like(results.loss) if upstream is None else upstream[chunk].to(losses)
         gradient = batch.logits
-        is_scaled = backend.backward(results.gradient, results.factors, scales, gradient)
-        assert is_scaled
         if tanh is not None:
             torch.ops.aten.tanh_backward.grad_input(padded, tanh, grad_input=padded)
         if needs_input:
@@ -332,11 +352,47 @@ def _padded_logits(
     return tanh * head.softcap, tanh
 
 
-def _outputs_over(padded: Tensor, classes: int, like: Tensor) -> Outputs:
+def _chunk_pass(
+    padded: Tensor,
+    batch: Batch,
+    rows: TableRows,
+    rule: Rule,
+    updates: Updates | None,
+    scales: Tensor | None,
+) -> Outputs:
+    """Consumes the logits, a view of ``padded``. With ``scales`` they become their gradient."""
+    count, classes = batch.logits.shape
     dtype = gradient_dtype(padded)
     gradient = padded if dtype is padded.dtype else torch.empty_like(padded, dtype=dtype)
-    rows = len(padded)
-    return Outputs(like.new_empty(rows), gradient[:, :classes], like.new_empty(2, rows))
+    loss = padded.new_empty(count, dtype=arithmetic_dtype(padded))
+    outputs = Outputs(loss, gradient[:, :classes], loss.new_empty(2, count))
+    backend = backend_for_pass(batch, rows, rule, loss.dtype)
+    backend.sampled_pass(batch, rows, rule, updates, outputs)
+    if scales is not None:
+        is_scaled = backend.backward(outputs.gradient, outputs.factors, scales, batch.logits)
+        assert is_scaled
+    return outputs
+
+
+def _tempered_chunk_pass(
+    padded: Tensor,
+    batch: Batch,
+    rows: TableRows,
+    rule: Rule,
+    temperature: float,
+    scales: Tensor | None,
+) -> Outputs:
+    """The same with a pass for the label and one for the teacher, which share the products."""
+    label, teacher = split_terms(batch, rows.visits[rows.positions], rule, temperature)
+    label_scales = None if scales is None else label.weighted(scales)
+    teacher_scales = None if scales is None else teacher.weighted(scales) / temperature
+    copy = tempered(padded, temperature)
+    teacher_batch = Batch(copy[:, : batch.logits.shape[1]], teacher.target, batch.samples)
+    outputs = _chunk_pass(padded, batch, rows, label.rule, None, label_scales)
+    taught = _chunk_pass(copy, teacher_batch, rows, teacher.rule, None, teacher_scales)
+    if scales is not None:
+        padded.add_(copy)
+    return outputs._replace(loss=label.weighted(outputs.loss) + teacher.weighted(taught.loss))
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor, scale: float, is_first: bool) -> None:
@@ -479,6 +535,7 @@ def _kernel(
     softcap: float | None,
     dtype: torch.dtype,
     record: bool,
+    temperature: float,
     needs: Sequence[bool],
     **options: Any,
 ) -> tuple[Tensor, ...]:
@@ -488,7 +545,9 @@ def _kernel(
     rows = TableRows(drawn, visits, last_labels, positions)
     rule = Rule(rates, weight, checked_options(**options))
     with torch.autocast(input.device.type, enabled=False):  # `dtype` has taken it into account
-        return tuple(_run_chunks(head, labels, samples, rows, rule, record, upstream, needs))
+        return tuple(
+            _run_chunks(head, labels, samples, rows, rule, record, temperature, upstream, needs)
+        )
 
 
 def _below_autograd(*tensors: Any, **keywords: Any) -> HeadOutputs:
@@ -508,7 +567,7 @@ _linear_pass = define(
     "(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor labels, Tensor samples, "
     "Tensor drawn, Tensor visits, Tensor? last_labels, Tensor positions, Tensor rates, "
     "Tensor? weight, Tensor? upstream, *, float logit_scale, float? softcap, ScalarType dtype, "
-    f"bool record, bool[] needs, {OPTIONS_SCHEMA})"
+    f"bool record, float temperature, bool[] needs, {OPTIONS_SCHEMA})"
     f" -> ({', '.join(['Tensor'] * len(HeadOutputs._fields))})",
     kernel=_kernel,
     fake=_kernel,

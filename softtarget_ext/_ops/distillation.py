@@ -1,0 +1,171 @@
+"""Distillation on the sampled pass: a teacher's draws stand where a table's would.
+
+A row with draws is a sample that has an average, and a row of -1 is one that was never visited. At
+temperature 1 the loss is one pass that reads them. At another, the label and the teacher see
+different softmaxes, so each has a pass. To draw is to observe a new sample.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._checks import check_is_tensor, check_not_freed, counted_rows
+from .._operands import MAX_DRAWS, Batch, Rule, SampledTensors, TableRows, arithmetic_dtype
+from .._options import INT32_MAX, Options
+from .inputs import classes_last, to_int64
+from .library import define
+from .loss import LocalTable, sampled_pass, soft_target_loss
+
+NO_TEACHER = -1
+
+
+def draw_with_seeds(
+    logits: Tensor, seeds: Tensor, draws: int, temperature: float, backend: str = "auto"
+) -> Tensor:
+    """int32 ``[rows, draws]`` from ``[rows, classes]``, with any int64 seed for each row.
+
+    On one back end, a row's draws depend on nothing but its logits and its seed.
+    """
+    logits = logits.detach()
+    if temperature != 1:
+        logits = tempered(logits, temperature)
+    batch = Batch(classes_last("input", logits), None, seeds.contiguous())
+    drawn = seeds.new_zeros((1, draws), dtype=torch.int32)
+    new_sample = TableRows(drawn, drawn.new_zeros(1), None, torch.zeros_like(batch.samples))
+    rule = Rule(seeds.new_zeros(2, dtype=torch.float32), None, Options(burn_in=0, backend=backend))
+    _, updates = sampled_pass(batch, new_sample, rule, record=True, loss_dtype=None)
+    assert updates is not None
+    # Each back end has an order of its own, and sorted draws compress better.
+    return updates.drawn.where(updates.visits[:, None] > 0, NO_TEACHER).sort().values
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """``logits / temperature``, never rounded to 16 bits."""
+    dtype = arithmetic_dtype(logits)
+    return logits / temperature if logits.dtype is dtype else logits.to(dtype).div_(temperature)
+
+
+def to_teacher_rows(
+    drawn: Tensor | None, target: Tensor, shape: tuple[int, ...], classes: int, ignore_index: int
+) -> TableRows:
+    """``[*shape, draws]`` as the rows of a table, for a ``target`` that is flat already."""
+    if drawn is None:
+        return unvisited_rows(target)
+    rows, device = target.shape[0], target.device
+    check_is_tensor("drawn", drawn)
+    if drawn.dim() == 0 or drawn.shape[:-1] != shape or not 1 <= drawn.shape[-1] <= MAX_DRAWS:
+        raise ValueError(
+            f"drawn must have 1 to {MAX_DRAWS} draws for each row, that is shape "
+            f"[{''.join(f'{size}, ' for size in shape)}draws], got {list(drawn.shape)}"
+        )
+    check_not_freed("drawn", drawn)
+    if drawn.dtype is not torch.int32 or drawn.device != device:
+        wide = to_int64("drawn", drawn, device)
+        if drawn.dtype is torch.uint64:  # whose largest value has just become -1
+            wide = wide.where(wide >= 0, INT32_MAX)
+        # What is out of range must stay so.
+        drawn = wide.clamp(-INT32_MAX, INT32_MAX).int()
+    drawn = classes_last("drawn", drawn.reshape(rows, drawn.shape[-1]))
+    is_plain = type(drawn) is Tensor and not _compat.is_intercepted()
+    find = _has_teacher if is_plain else _has_teacher_operator
+    visits = find(drawn, target, classes, ignore_index)
+    return TableRows(drawn, visits, None, torch.arange(rows, device=device))
+
+
+def unvisited_rows(target: Tensor) -> TableRows:
+    """Rows that train on their labels alone."""
+    visits = target.new_zeros(target.shape[0], dtype=torch.int32)
+    positions = torch.arange(target.shape[0], device=target.device)
+    return TableRows(visits[:, None], visits, None, positions)
+
+
+def _has_teacher(drawn: Tensor, target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """1 or 0 for each row, which the pass takes for its count of visits."""
+    has_teacher = (drawn != NO_TEACHER).any(1)
+    # Elsewhere this would wait for the device, whose kernels assert the range.
+    if drawn.is_cpu:
+        counted = has_teacher if target.is_floating_point() else target != ignore_index
+        is_outside = (drawn.amin(1) < 0) | (drawn.amax(1) >= classes)
+        for row in (is_outside & has_teacher & counted).nonzero()[:1, 0].tolist():
+            raise _out_of_range(drawn[row].tolist(), row, classes)
+    return has_teacher.int()
+
+
+def _out_of_range(draws: list[int], row: int, classes: int) -> IndexError:
+    draw = next((each for each in draws if not NO_TEACHER <= each < classes), NO_TEACHER)
+    if draw == NO_TEACHER:
+        return IndexError(
+            f"row {row} of drawn has both classes and -1: a row with no teacher is -1 throughout"
+        )
+    return IndexError(
+        f"row {row} of drawn has {'a number beyond 32 bits' if abs(draw) == INT32_MAX else draw}, "
+        f"which is out of range for the student's {classes} classes"
+    )
+
+
+class Term(NamedTuple):
+    """The label's or the teacher's part of the loss: a pass with no reduction, times ``share``."""
+
+    target: Tensor
+    rule: Rule
+    share: Tensor  # [rows]
+
+    def weighted(self, losses: Tensor) -> Tensor:
+        """A term with no share is 0, even where its class is masked."""
+        return (self.share * losses).where(self.share != 0, 0)
+
+
+def split_terms(batch: Batch, has_teacher: Tensor, rule: Rule, temperature: float) -> list[Term]:
+    """The label's term, for the logits, and the teacher's, for the :func:`tempered` logits."""
+    assert batch.target is not None
+    options = rule.options._replace(reduction="none")
+    is_taught = (has_teacher != 0) & counted_rows(batch, options.ignore_index)
+    gamma = rule.rates[1].to(arithmetic_dtype(batch.logits)) * is_taught
+    label_rule = Rule(torch.zeros_like(rule.rates), rule.weight, options)
+    # With gamma=1 a label only says whether its row counts.
+    teacher_options = options._replace(ignore_index=-1, label_smoothing=0.0)
+    teacher_rule = Rule(torch.ones_like(rule.rates), rule.weight, teacher_options)
+    return [
+        Term(batch.target, label_rule, 1 - gamma),
+        Term(is_taught.long() - 1, teacher_rule, gamma * temperature**2),
+    ]
+
+
+def distillation_loss(
+    batch: Batch, rows: TableRows, rule: Rule, temperature: float, dtype: torch.dtype
+) -> Tensor:
+    """The differentiable loss of a batch whose samples are ``rows.positions``."""
+    table = LocalTable(SampledTensors(rows.drawn, rows.visits))
+    if temperature == 1:
+        return soft_target_loss(batch, table, rule, False, dtype)
+    # Autograd adds the two gradients before they are rounded to 16 bits.
+    logits = batch.logits.to(arithmetic_dtype(batch.logits))
+
+    def losses_of(term: Term, logits: Tensor) -> Tensor:
+        term_batch = Batch(logits, term.target, batch.samples)
+        return term.weighted(soft_target_loss(term_batch, table, term.rule, False, logits.dtype))
+
+    label, teacher = split_terms(batch, rows.visits, rule, temperature)
+    losses = losses_of(label, logits) + losses_of(teacher, tempered(logits, temperature))
+    return _reduced(losses, batch, rule).to(dtype)
+
+
+def _reduced(losses: Tensor, batch: Batch, rule: Rule) -> Tensor:
+    target, reduction = batch.target, rule.options.reduction
+    assert target is not None
+    if reduction != "mean":
+        return losses if reduction == "none" else losses.sum()
+    counted = counted_rows(batch, rule.options.ignore_index)
+    if rule.weight is None or target.is_floating_point():
+        return losses.sum() / counted.sum()
+    return losses.sum() / (rule.weight[target.where(counted, 0)] * counted).sum()
+
+
+_has_teacher_operator = define(
+    "has_teacher",
+    "(Tensor drawn, Tensor target, SymInt classes, int ignore_index) -> Tensor",
+    kernel=_has_teacher,
+    fake=lambda drawn, *_: drawn.new_empty(drawn.shape[0]),
+)
