@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_is_tensor, check_weight
+from .._checks import check_is_tensor, check_totals, check_weight
 from .._operands import Rule
 from .._ops.distillation import distillation_loss, to_teacher_rows
 from .._ops.inputs import result_dtype, row_shape, to_batch, to_weight
@@ -89,7 +89,7 @@ class DistillationLoss(nn.Module):
         check_is_tensor("input", input)
         check_is_tensor("target", target)
         if totals is not None:
-            raise NotImplementedError("totals")
+            check_totals(totals, input.device)
         shape = row_shape(input)
         if input.is_meta:
             return plain_cross_entropy(input, target, self.weight, self._options)
@@ -99,7 +99,7 @@ class DistillationLoss(nn.Module):
         rows = to_teacher_rows(drawn, batch.target, shape, batch.logits.shape[1], self.ignore_index)
         temperature = 1.0 if drawn is None else self.temperature
         dtype = result_dtype(input, target)
-        loss = distillation_loss(batch, rows, self._rule_for(input), temperature, dtype)
+        loss = distillation_loss(batch, rows, self._rule_for(input), temperature, dtype, totals)
         return shaped_as_rows(loss, input)
 
     def linear(
@@ -125,13 +125,14 @@ class DistillationLoss(nn.Module):
             target, drawn: Integer labels ``[...]``, and the teacher's classes ``[..., draws]``.
             totals: As for a call of the loss.
         """
-        if totals is not None:
-            raise NotImplementedError("totals")
         head = to_head(input, linear_weight, linear_bias, logit_scale, softcap, classes=None)
+        if totals is not None:
+            check_totals(totals, input.device)
         labels, shape = to_labels(target, input), tuple(input.shape[:-1])
         rows = to_teacher_rows(drawn, labels, shape, linear_weight.shape[0], self.ignore_index)
         temperature = 1.0 if drawn is None else self.temperature
-        loss = distillation_linear_loss(head, labels, rows, self._rule_for(input), temperature)
+        rule = self._rule_for(input)
+        loss = distillation_linear_loss(head, labels, rows, rule, temperature, totals)
         return loss.view(shape) if self.reduction == "none" else loss
 
     def _rule_for(self, input: Tensor) -> Rule:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .. import _compat
 from .._checks import check_is_tensor, check_not_freed, counted_rows
-from .._operands import MAX_DRAWS, Batch, Rule, SampledTensors, TableRows, arithmetic_dtype
+from .._operands import MAX_DRAWS, Batch, Rule, TableRows, arithmetic_dtype
 from .._options import INT32_MAX, Options
 from .inputs import classes_last, to_int64
 from .library import define
-from .loss import LocalTable, sampled_pass, soft_target_loss
+from .loss import sampled_pass, soft_target_loss
 
 NO_TEACHER = -1
 
@@ -134,22 +134,28 @@ def split_terms(batch: Batch, has_teacher: Tensor, rule: Rule, temperature: floa
 
 
 def distillation_loss(
-    batch: Batch, rows: TableRows, rule: Rule, temperature: float, dtype: torch.dtype
+    batch: Batch,
+    rows: TableRows,
+    rule: Rule,
+    temperature: float,
+    dtype: torch.dtype,
+    totals: Tensor | None,
 ) -> Tensor:
-    """The differentiable loss of a batch whose samples are ``rows.positions``."""
-    table = LocalTable(SampledTensors(rows.drawn, rows.visits))
+    """The differentiable loss of a batch, whose teacher's draws are in ``rows``."""
     if temperature == 1:
-        return soft_target_loss(batch, table, rule, False, dtype)
+        return soft_target_loss(batch, rows, rule, False, dtype, totals)
     # Autograd adds the two gradients before they are rounded to 16 bits.
     logits = batch.logits.to(arithmetic_dtype(batch.logits))
 
-    def losses_of(term: Term, logits: Tensor) -> Tensor:
+    def losses_of(term: Term, logits: Tensor, totals: Tensor | None) -> Tensor:
         term_batch = Batch(logits, term.target, batch.samples)
-        return term.weighted(soft_target_loss(term_batch, table, term.rule, False, logits.dtype))
+        losses = soft_target_loss(term_batch, rows, term.rule, False, logits.dtype, totals)
+        return term.weighted(losses)
 
     label, teacher = split_terms(batch, rows.visits, rule, temperature)
-    losses = losses_of(label, logits) + losses_of(teacher, tempered(logits, temperature))
-    return _reduced(losses, batch, rule).to(dtype)
+    label_losses = losses_of(label, logits, totals)
+    teacher_losses = losses_of(teacher, tempered(logits, temperature), None)
+    return _reduced(label_losses + teacher_losses, batch, rule).to(dtype)
 
 
 def _reduced(losses: Tensor, batch: Batch, rule: Rule) -> Tensor:

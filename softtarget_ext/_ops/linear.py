@@ -44,7 +44,7 @@ from .._options import Options
 from .distillation import split_terms, tempered, unvisited_rows
 from .inputs import to_rows, to_weight
 from .library import OPTIONS_SCHEMA, by_name, checked_options, define, refuse_jit_trace
-from .loss import TableAccess, allocate_updates, lock_of, second_backward_error
+from .loss import TableAccess, add_to_totals, allocate_updates, lock_of, second_backward_error
 
 # Enough rows that the products are bound by arithmetic, and not by reading the weight.
 CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 512, 2048
@@ -67,13 +67,23 @@ class Head(NamedTuple):
     dtype: torch.dtype  # of the products, which autocast may make narrower than the operands
 
 
+class Needs(NamedTuple):
+    """Which gradients to make, and whether metrics."""
+
+    input: bool = False
+    weight: bool = False
+    bias: bool = False
+    metrics: bool = False
+
+
 class HeadOutputs(NamedTuple):
-    """A gradient that was not asked for is empty. The others are in the type of the arithmetic."""
+    """Metrics and gradients are in the type of the arithmetic, and empty unless asked for."""
 
     loss: Tensor  # [rows] or a scalar
     row_share: Tensor  # a scalar: the loss's derivative by a row's, which the gradients leave out
     drawn: Tensor  # as in Updates
     visits: Tensor
+    metrics: Tensor  # as in Outputs
     input_gradient: Tensor
     # In two blocks of classes. For a 16-bit weight each is about its size, and backward rounds
     # both into the first. Otherwise the second is empty.
@@ -92,13 +102,19 @@ class HeadOutputs(NamedTuple):
 
 
 def linear_loss(
-    head: Head, labels: Tensor, samples: Tensor, table: TableAccess, rule: Rule, record: bool
+    head: Head,
+    labels: Tensor,
+    samples: Tensor,
+    table: TableAccess,
+    rule: Rule,
+    record: bool,
+    totals: Tensor | None = None,
 ) -> Tensor:
     """Every chunk reads the table as it was before the call, and one commit follows them all."""
     refuse_jit_trace("linear()")
     rows, target = table.gather(samples, labels, rule.options)
     assert target is not None
-    outputs = _head_pass(head, target, samples, rows, rule, record)
+    outputs = _head_pass(head, target, samples, rows, rule, totals, record=record)
     if record:
         new_labels = None if rows.labels is None else target.int()
         table.commit(samples, Updates(outputs.drawn, outputs.visits, new_labels), rule.options)
@@ -111,21 +127,32 @@ def holding(table: TableTensors) -> contextlib.AbstractContextManager[Any]:
 
 
 def plain_linear_loss(
-    head: Head, labels: Tensor, weight: Tensor | None, options: Options
+    head: Head,
+    labels: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    totals: Tensor | None = None,
 ) -> Tensor:
     """Plain cross-entropy, as the loss of samples that have never been visited."""
     rates = labels.new_zeros(2, dtype=torch.float32)
     # Evaluation takes any device and type, which a named back end may not.
     rule = Rule(rates, to_weight(weight, head.input), options._replace(backend="auto"))
     rows = unvisited_rows(labels)
-    return _head_pass(head, labels, rows.positions, rows, rule, record=False).loss
+    return _head_pass(head, labels, rows.positions, rows, rule, totals).loss
 
 
 def distillation_linear_loss(
-    head: Head, labels: Tensor, rows: TableRows, rule: Rule, temperature: float
+    head: Head,
+    labels: Tensor,
+    rows: TableRows,
+    rule: Rule,
+    temperature: float,
+    totals: Tensor | None,
 ) -> Tensor:
     """``rows`` hold a teacher's draws."""
-    return _head_pass(head, labels, rows.positions, rows, rule, False, temperature).loss
+    return _head_pass(
+        head, labels, rows.positions, rows, rule, totals, temperature=temperature
+    ).loss
 
 
 def whole_logits(head: Head, labels: Tensor, ignore_index: int) -> Tensor:
@@ -218,10 +245,12 @@ def _head_pass(
     samples: Tensor,
     rows: TableRows,
     rule: Rule,
-    record: bool,
+    totals: Tensor | None,
+    *,
+    record: bool = False,
     temperature: float = 1.0,
 ) -> HeadOutputs:
-    """The sampled pass over a head, through its operator. It changes no operand."""
+    """The sampled pass over a head, through its operator. It changes only ``totals``."""
     refuse_other_differentiation(head.input, head.weight, head.bias)
     outputs = HeadOutputs(
         *_linear_pass(
@@ -233,30 +262,32 @@ def _head_pass(
             dtype=head.dtype,
             record=record,
             temperature=temperature,
-            needs=[False, False, False],  # _HeadFunction adds what autograd needs
+            needs=[*Needs(metrics=totals is not None)],  # _HeadFunction adds what autograd needs
             **by_name(rule.options),
         )
     )
+    if totals is not None:
+        add_to_totals(totals, outputs.metrics, labels != rule.options.ignore_index)
     # As F.cross_entropy, which autocast runs in float32.
     is_autocast = not labels.is_meta and torch.is_autocast_enabled(labels.device.type)
     return outputs if is_autocast else outputs._replace(loss=outputs.loss.to(head.dtype))
 
 
-def _allocate(head: Head, draws: int, reduction: str, needs: Sequence[bool]) -> HeadOutputs:
+def _allocate(head: Head, draws: int, reduction: str, needs: Needs) -> HeadOutputs:
     dtype = torch.promote_types(head.dtype, torch.float32)
     (rows, hidden), classes = head.input.shape, head.weight.shape[0]
     first = min(classes, _aligned((classes + 1) // 2)) if head.weight.itemsize == 2 else classes
-    needs_input, needs_weight, needs_bias = needs
-    input = head.input.new_zeros((rows if needs_input else 0, hidden), dtype=dtype)
+    input = head.input.new_zeros((rows if needs.input else 0, hidden), dtype=dtype)
     return HeadOutputs(
         loss=input.new_empty((rows,) if reduction == "none" else ()),
         row_share=input.new_empty(()),
         drawn=input.new_zeros((rows, draws), dtype=torch.int32),
         visits=input.new_zeros(rows, dtype=torch.int32),
+        metrics=input.new_zeros(4, rows if needs.metrics else 0),
         input_gradient=input,
-        weight_gradient=input.new_empty(first if needs_weight else 0, hidden),
-        weight_gradient_rest=input.new_empty(classes - first if needs_weight else 0, hidden),
-        bias_gradient=input.new_zeros(classes if needs_bias else 0),
+        weight_gradient=input.new_empty(first if needs.weight else 0, hidden),
+        weight_gradient_rest=input.new_empty(classes - first if needs.weight else 0, hidden),
+        bias_gradient=input.new_zeros(classes if needs.bias else 0),
     )
 
 
@@ -273,12 +304,12 @@ def _run_chunks(
     record: bool,
     temperature: float,
     upstream: Tensor | None,
-    needs: Sequence[bool],
+    needs: Needs,
 ) -> HeadOutputs:
     """``upstream`` scales each row's gradient."""
     options, classes = rule.options, len(head.weight)
     outputs = _allocate(head, rows.drawn.shape[1], options.reduction, needs)
-    needs_input, needs_weight, needs_bias = needs
+    needs_gradient = needs.input or needs.weight or needs.bias
     counted = labels != options.ignore_index
     # Finding the counted rows waits for the device, which a CUDA graph cannot do.
     drops_rows = not is_capturing(labels.device)
@@ -305,29 +336,33 @@ def _run_chunks(
         chunk_rows = rows._replace(positions=rows.positions[chunk])
         updates = allocate_updates(chunk_rows) if record else None
         scales = None
-        if any(needs):
+        if needs_gradient:
             scales = losses.new_ones(len(chunk)) if upstream is None else upstream[chunk].to(losses)
+        metrics = losses.new_empty(4, len(chunk)) if needs.metrics else None
+        operands = padded, batch, chunk_rows, row_rule, scales, metrics
         if temperature == 1:
-            results = _chunk_pass(padded, batch, chunk_rows, row_rule, updates, scales)
+            results = _chunk_pass(*operands, updates)
         else:
-            results = _tempered_chunk_pass(padded, batch, chunk_rows, rule, temperature, scales)
+            results = _tempered_chunk_pass(*operands, temperature)
         # With no reduction, a row's scale is its confidence alone.
         losses[chunk], confidences[chunk] = results.loss, results.factors[0]
+        if metrics is not None:
+            outputs.metrics[:, chunk] = metrics
         if updates is not None:
             outputs.drawn[chunk], outputs.visits[chunk] = updates.drawn, updates.visits
-        if not any(needs):
+        if not needs_gradient:
             continue
 
         gradient = batch.logits
         if tanh is not None:
             torch.ops.aten.tanh_backward.grad_input(padded, tanh, grad_input=padded)
-        if needs_input:
+        if needs.input:
             outputs.input_gradient[chunk] = (gradient @ weight).to(losses) * head.logit_scale
-        if needs_weight:
+        if needs.weight:
             for total, columns in zip(blocks, gradient.split([*map(len, blocks)], 1), strict=True):
                 if len(total):
                     _accumulate(total, columns.T, input, head.logit_scale, number == 0)
-        if needs_bias:
+        if needs.bias:
             outputs.bias_gradient.add_(gradient.sum(0, dtype=losses.dtype), alpha=head.logit_scale)
 
     for total in () if chunks else blocks:
@@ -357,15 +392,16 @@ def _chunk_pass(
     batch: Batch,
     rows: TableRows,
     rule: Rule,
-    updates: Updates | None,
     scales: Tensor | None,
+    metrics: Tensor | None = None,
+    updates: Updates | None = None,
 ) -> Outputs:
     """Consumes the logits, a view of ``padded``. With ``scales`` they become their gradient."""
     count, classes = batch.logits.shape
     dtype = gradient_dtype(padded)
     gradient = padded if dtype is padded.dtype else torch.empty_like(padded, dtype=dtype)
     loss = padded.new_empty(count, dtype=arithmetic_dtype(padded))
-    outputs = Outputs(loss, gradient[:, :classes], loss.new_empty(2, count))
+    outputs = Outputs(loss, gradient[:, :classes], loss.new_empty(2, count), metrics)
     backend = backend_for_pass(batch, rows, rule, loss.dtype)
     backend.sampled_pass(batch, rows, rule, updates, outputs)
     if scales is not None:
@@ -379,8 +415,9 @@ def _tempered_chunk_pass(
     batch: Batch,
     rows: TableRows,
     rule: Rule,
-    temperature: float,
     scales: Tensor | None,
+    metrics: Tensor | None,
+    temperature: float,
 ) -> Outputs:
     """The same with a pass for the label and one for the teacher, which share the products."""
     label, teacher = split_terms(batch, rows.visits[rows.positions], rule, temperature)
@@ -388,8 +425,8 @@ def _tempered_chunk_pass(
     teacher_scales = None if scales is None else teacher.weighted(scales) / temperature
     copy = tempered(padded, temperature)
     teacher_batch = Batch(copy[:, : batch.logits.shape[1]], teacher.target, batch.samples)
-    outputs = _chunk_pass(padded, batch, rows, label.rule, None, label_scales)
-    taught = _chunk_pass(copy, teacher_batch, rows, teacher.rule, None, teacher_scales)
+    outputs = _chunk_pass(padded, batch, rows, label.rule, label_scales, metrics)
+    taught = _chunk_pass(copy, teacher_batch, rows, teacher.rule, teacher_scales)
     if scales is not None:
         padded.add_(copy)
     return outputs._replace(loss=label.weighted(outputs.loss) + teacher.weighted(taught.loss))
@@ -434,7 +471,7 @@ class _HeadFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, keywords: dict[str, Any], *tensors: Any) -> tuple[Tensor, ...]:
         *leaves, labels = tensors[:4]
-        ctx.needs = [leaf is not None and leaf.requires_grad for leaf in leaves]
+        ctx.needs = Needs(*(leaf is not None and leaf.requires_grad for leaf in leaves))
         ctx.dtypes = [getattr(leaf, "dtype", None) for leaf in leaves]
         ctx.keywords, ctx.input_count, ctx.is_overwritten = keywords, 1 + len(tensors), False
         ctx.recomputes = keywords["reduction"] == "none" or keywords["dtype"] is torch.float16
@@ -466,22 +503,22 @@ class _HeadFunction(torch.autograd.Function):
         in_place = not _compat.is_intercepted()
         if ctx.recomputes:
             *operands, _no_upstream = saved
-            keywords = ctx.keywords | {"needs": ctx.needs}
+            keywords = ctx.keywords | {"needs": [*ctx.needs]}
             outputs = _linear_pass(*operands, factor.expand(is_ignored.shape), **keywords)
             saved = [*HeadOutputs(*outputs).gradients]
             factor = torch.ones_like(row_share)
         else:
             ctx.is_overwritten = in_place = in_place and not _compat.is_graph_retained()
         input, weight, weight_rest, bias = saved
-        needs_input, needs_weight, needs_bias = ctx.needs
-        if needs_input:
+        needs = ctx.needs
+        if needs.input:
             scaled = _scaled(input, factor, ctx.dtypes[0], in_place)
             results[1] = scaled.masked_fill_(is_ignored[:, None], 0)
-        if needs_weight and weight_rest.numel():
+        if needs.weight and weight_rest.numel():
             results[2] = _scaled_blocks(weight, weight_rest, factor, ctx.dtypes[1], in_place)
-        elif needs_weight:
+        elif needs.weight:
             results[2] = _scaled(weight, factor, ctx.dtypes[1], in_place)
-        if needs_bias:
+        if needs.bias:
             results[3] = _scaled(bias, factor, ctx.dtypes[2], in_place)
         return tuple(results)
 
@@ -541,12 +578,14 @@ def _kernel(
 ) -> tuple[Tensor, ...]:
     head = Head(input, linear_weight, linear_bias, logit_scale, softcap, dtype)
     if input.is_meta or isinstance(input, _compat.FakeTensor):
-        return tuple(_allocate(head, drawn.shape[1], options["reduction"], needs))
+        return tuple(_allocate(head, drawn.shape[1], options["reduction"], Needs(*needs)))
     rows = TableRows(drawn, visits, last_labels, positions)
     rule = Rule(rates, weight, checked_options(**options))
     with torch.autocast(input.device.type, enabled=False):  # `dtype` has taken it into account
         return tuple(
-            _run_chunks(head, labels, samples, rows, rule, record, temperature, upstream, needs)
+            _run_chunks(
+                head, labels, samples, rows, rule, record, temperature, upstream, Needs(*needs)
+            )
         )
 
 
@@ -561,7 +600,7 @@ def _with_autograd(*tensors: Any, **keywords: Any) -> Any:
     return _HeadFunction.apply(keywords, *tensors)
 
 
-# `needs` says which of the three gradients to make.
+# `needs` holds the fields of Needs.
 _linear_pass = define(
     "linear_pass",
     "(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor labels, Tensor samples, "

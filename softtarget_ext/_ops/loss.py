@@ -108,7 +108,7 @@ class TableAccess(Protocol):
 
 def soft_target_loss(
     batch: Batch,
-    table: TableAccess,
+    table: TableAccess | TableRows,
     rule: Rule,
     record: bool,
     dtype: torch.dtype,
@@ -123,6 +123,8 @@ def soft_target_loss(
     loss_dtype = dtype if dtype is logits.dtype else arithmetic_dtype(logits)
     if is_plain and type(table) is LocalTable:  # as table.visit, without asking twice
         outputs = _visit(batch, table.tensors, rule, record, loss_dtype, with_metrics)
+    elif isinstance(table, TableRows):  # a teacher's, which belong to no table
+        outputs, _ = sampled_pass(batch, table, rule, False, loss_dtype, with_metrics)
     else:
         outputs = table.visit(batch, rule, record, loss_dtype, with_metrics)
     assert outputs is not None
@@ -137,6 +139,8 @@ def soft_target_loss(
 
 def add_to_totals(totals: Tensor, metrics: Tensor, counted: Tensor) -> None:
     """Add the number of rows that are not ignored, and the sums of ``Outputs.metrics``."""
+    if not _compat.is_dynamo_compiling() and _compat.is_in_backward():
+        return  # activation checkpointing is repeating a call
     totals.add_(torch.cat([counted[None], metrics]).sum(1, dtype=totals.dtype))
 
 
@@ -548,7 +552,6 @@ def _define_visits(prefix: str, kind: type[TableTensors]) -> _Operators:
 
 
 def _sampled_pass_kernel(*operands: Any, **keywords: Any) -> list[Tensor | None]:
-    refuse_recomputation()
     return _joined(*_sampled_pass(*operands, **keywords))
 
 
