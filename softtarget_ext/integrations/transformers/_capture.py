@@ -34,6 +34,9 @@ if TYPE_CHECKING:  # both are optional
     import pyarrow as pa
     from datasets import Dataset
 
+# For pyarrow. A dictionary's packed indices would hide the repeats of sorted draws from zstd.
+PARQUET_OPTIONS = {"compression": "zstd", "compression_level": 9, "use_dictionary": False}
+
 _SORTED_BATCHES = 8  # so many batches' items are sorted by length, to save padding
 _LABEL_NAMES = ("labels", "label", "label_ids")
 _MASK_NAMES = ("attention_mask", "completion_mask", "assistant_masks", "seq_lengths")
