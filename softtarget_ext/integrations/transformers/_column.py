@@ -4,12 +4,14 @@ The positions are those of an item's ``labels``, or of its ``input_ids``; a clas
 Whatever cuts or joins the lists of all columns alike therefore keeps the draws with their tokens.
 """
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ._numbering import _as_python
 from ._tasks import IGNORED
 
 DRAWS_COLUMN = "teacher_draws"  # an entry is the draws for predicting that label, or empty
@@ -23,7 +25,24 @@ INFO_TYPE = pa.list_(
     pa.struct({"label": pa.int32(), "temperature": pa.float64(), "num_classes": pa.int32()})
 )
 
+_TYPES = {DRAWS_COLUMN: DRAWS_TYPE, INFO_COLUMN: INFO_TYPE}
+
 Integers = NDArray[np.integer[Any]]
+
+
+class Entries(NamedTuple):
+    """The teacher's columns of some items, position after position.
+
+    ``labels`` is None, and the two sets are empty, where the companion column is gone.
+    """
+
+    is_null: NDArray[np.bool_]  # for each item
+    lengths: Integers  # for each item, its number of positions
+    counts: Integers  # for each position, its number of draws
+    draws: Integers  # flat
+    labels: Integers | None  # for each position, what its draws were for
+    temperatures: set[float]  # the least and the greatest, of the positions that have draws
+    class_counts: set[int]  # likewise
 
 
 def with_draws(
@@ -51,7 +70,7 @@ def with_draws(
             f"got {len(draws)} rows of draws for {is_labelled.sum()} labels, "
             f"and {len(labels)} positions for items of {lengths.sum()}"
         )
-    entries = _lists(is_labelled * draws.shape[1], pa.array(draws.ravel(), pa.int32()))
+    entries = to_lists(is_labelled * draws.shape[1], pa.array(draws.ravel(), pa.int32()))
     facts = labels, np.full(len(labels), float(temperature)), np.full(len(labels), num_classes)
     fields = list(INFO_TYPE.value_type)
     info = pa.StructArray.from_arrays(
@@ -59,13 +78,85 @@ def with_draws(
         fields=fields,
     )
     items = items.drop_columns([name for name in COLUMNS if name in items.column_names])
-    items = items.append_column(DRAWS_COLUMN, _lists(lengths, entries))
-    return items.append_column(INFO_COLUMN, _lists(lengths, info))
+    items = items.append_column(DRAWS_COLUMN, to_lists(lengths, entries))
+    return items.append_column(INFO_COLUMN, to_lists(lengths, info))
 
 
-def _offsets(lengths: Integers) -> Integers:
+def read_entries(items: pa.Table) -> Entries:
+    """Through Arrow's buffers. Refuses columns that are malformed, or that disagree."""
+    stored = read_column(items, DRAWS_COLUMN)
+    entries = _whole(stored.flatten(), DRAWS_COLUMN)
+    lengths, counts = lengths_of(stored), lengths_of(entries)
+    draws = _whole(entries.flatten(), DRAWS_COLUMN).to_numpy()
+    is_null = stored.is_null().to_numpy(zero_copy_only=False)
+    if INFO_COLUMN not in items.column_names:
+        return Entries(is_null, lengths, counts, draws, None, set(), set())
+    info = read_column(items, INFO_COLUMN)
+    if not np.array_equal(lengths_of(info), lengths):
+        raise ValueError(
+            f"{DRAWS_COLUMN!r} does not line up with {INFO_COLUMN!r}, which has another length in "
+            "some items: whatever cuts or replaces one of them must do the same to the other"
+        )
+    labels, *facts = (_whole(each, INFO_COLUMN).to_numpy() for each in info.flatten().flatten())
+    temperatures, class_counts = (_extremes(fact[counts > 0]) for fact in facts)
+    return Entries(is_null, lengths, counts, draws, labels, temperatures, class_counts)
+
+
+def read_column(items: pa.Table, name: str) -> pa.Array:
+    """One of the two columns in its own type, which files and formats may have widened."""
+    try:
+        return items[name].combine_chunks().cast(_TYPES[name])
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+        raise _malformed(name, error) from error
+
+
+def to_table(items: Sequence[Mapping[str, Any]]) -> pa.Table:
+    """The teacher's columns of items that are Python objects: lists, arrays or tensors."""
+    has_info = any(item.get(INFO_COLUMN) is not None for item in items)
+    columns = {}
+    for name in COLUMNS[: 1 + has_info]:
+        try:
+            columns[name] = pa.array([_plain(item.get(name)) for item in items], _TYPES[name])
+        except (pa.ArrowInvalid, TypeError, OverflowError) as error:
+            raise _malformed(name, error) from error
+    return pa.table(columns)
+
+
+def lengths_of(lists: pa.Array) -> Integers:
+    """0 for a null."""
+    lengths: Integers = lists.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+    return lengths
+
+
+def offsets_of(lengths: Integers) -> Integers:
+    """Where each list starts, and then where the last one ends."""
     return np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
 
 
-def _lists(lengths: Integers, values: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays(pa.array(_offsets(lengths), pa.int32()), values)
+def to_lists(lengths: Integers, values: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), values)
+
+
+def _extremes(values: NDArray[Any]) -> set[Any]:
+    return {values.min().item(), values.max().item()} if len(values) else set()
+
+
+def _plain(entries: Any) -> Any:
+    entries = entries.tolist() if hasattr(entries, "tolist") else entries
+    if entries is None:
+        return None
+    # A list is left whole, or there would be a call for each draw.
+    return [entry if isinstance(entry, list) else _as_python(entry) for entry in entries]
+
+
+def _whole(values: pa.Array, name: str) -> pa.Array:
+    if values.null_count:
+        raise _malformed(name, "it has a null inside an item")
+    return values
+
+
+def _malformed(name: str, cause: object) -> ValueError:
+    return ValueError(
+        f"{name!r} must be a {_TYPES[name]}, as add_teacher_draws makes it, with an entry for "
+        f"each position of an item: {cause}"
+    )
