@@ -145,6 +145,9 @@ inline Outputs outputs(const Reader& read, py::handle from, py::handle options) 
                                              : read.own<void>(loss, view.type, {});
   to.gradient = read.like_first(SOFTTARGET_FIELD(from, gradient), gradient_type(read.first));
   to.factors = read.own<float>(SOFTTARGET_FIELD(from, factors), kFloat32, {2, rows});
+  if (const py::object metrics = SOFTTARGET_FIELD(from, metrics); !metrics.is_none()) {
+    to.metrics = read.own<float>(metrics, kFloat32, {4, rows});
+  }
   return to;
 }
 
@@ -155,8 +158,10 @@ inline Forward forward(const Reader& read, py::handle given_batch, py::handle gi
                         : record                                        ? Action::kRecord
                                                                         : Action::kRead;
   // Braces read in order, so the logits' shape has been checked before the others use it.
-  return {batch(read, given_batch), rule(read, given_rule, options, action),
-          outputs(read, given_outputs, options)};
+  const Forward to = {batch(read, given_batch), rule(read, given_rule, options, action),
+                      outputs(read, given_outputs, options)};
+  require(action != Action::kObserve || !to.outputs.metrics);
+  return to;
 }
 
 inline int32_t* labels(const Reader& read, py::handle from, int64_t count) {
@@ -297,9 +302,12 @@ inline Steps visit(py::handle batch, py::handle table, py::handle rule, bool rec
   const py::object gradient = new_empty(pass.batch.dtype == DType::kFloat16 ? wide : logits,
                                         py::make_tuple(rows, pass.batch.classes));
   const py::object factors = new_empty(wide, py::make_tuple(2, rows));
-  pass.outputs = {view_of(loss).address<void>(), view_of(gradient).address<void>(),
-                  view_of(factors).address<float>(), is_wide ? DType::kFloat32 : pass.batch.dtype,
-                  kind};
+  pass.outputs = {view_of(loss).address<void>(),
+                  view_of(gradient).address<void>(),
+                  view_of(factors).address<float>(),
+                  is_wide ? DType::kFloat32 : pass.batch.dtype,
+                  kind,
+                  nullptr};
   to.outputs = py::make_tuple(loss, gradient, factors);
   return to;
 }

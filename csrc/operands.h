@@ -47,6 +47,7 @@ struct Outputs {
   float* factors;  // [2, rows]: scale, mass
   DType loss_dtype;
   Reduction reduction;
+  float* metrics;  // [4, rows], or null: cross-entropy, is correct, entropy, had an average
 };
 
 // What a forward pass takes for either kind of table.

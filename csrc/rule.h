@@ -173,6 +173,7 @@ struct RowResultOf {
   S inverse_sum;  // turns Column::exp into a probability
   S mass;
   S dot;
+  S live_dot;  // for the metrics
   decltype(S{} == S{}) is_finite;
 
   // Neither term is negative, so nothing cancels.
@@ -204,9 +205,70 @@ SOFTTARGET_INLINE RowResultOf<S> finish_row(const MixOf<S>& target, const RowSum
   const S live = target.prediction * row.inverse_sum;
   row.mass = sums.fixed_mass + live * sums.live_mass;
   row.dot = sums.fixed_dot + live * sums.live_dot;
+  row.live_dot = sums.live_dot;
   // A maximum drops NaN. The mass does not: NaN, +inf, a row of -inf and a NaN target all spoil it.
   row.is_finite = 0.0f * row.mass == 0.0f;
   return row;
+}
+
+// ---- Metrics ------------------------------------------------------------------------------------
+// Outputs::metrics. They follow from the row's sums and its label's logit. Only class weights,
+// which are part of live_dot, and probability targets need a sweep of their own.
+
+// What the sweep for the sums has found.
+struct RowSummary {
+  float largest, sum, live_dot;
+  bool is_finite, had_average;
+};
+
+// Dot products with the shifted logits. The target has no weight and no smoothing.
+template <typename V>
+struct MetricSums {
+  V exp_dot, target_mass, target_dot;
+
+  SOFTTARGET_INLINE void add(V exp, V probability, V shifted_logit) {
+    exp_dot = add_weighted(exp_dot, exp, shifted_logit);
+    target_mass += probability;
+    target_dot = add_weighted(target_dot, probability, shifted_logit);
+  }
+};
+
+// Whether the label can be the row's argmax at all, and if so among how many of the first classes
+// one may still outrank it.
+struct Rivals {
+  bool may_be_correct;
+  int count;
+};
+
+SOFTTARGET_INLINE Rivals rivals_of(const RowSummary& row, int label, float label_logit,
+                                   int classes) {
+  if (!row.is_finite) return {true, classes};  // its maximum has dropped any NaN
+  return label_logit == row.largest ? Rivals{true, label} : Rivals{false, 0};
+}
+
+// Whether argmax takes a class before the label. As in torch, NaN is the largest of all.
+template <typename V, typename Mask>
+SOFTTARGET_INLINE auto outranks(V logit, Mask is_earlier, float label_logit) {
+  if (label_logit != label_logit) return (logit != logit) & is_earlier;
+  return (logit != logit) | (logit > label_logit) | ((logit == label_logit) & is_earlier);
+}
+
+SOFTTARGET_INLINE float& metric(const Forward& call, int which, int row) {
+  return call.outputs.metrics[int64_t{which} * call.batch.rows + row];
+}
+
+SOFTTARGET_INLINE void store_metrics(const Forward& call, int number, const RowSummary& row,
+                                     const MetricSums<float>& sums, bool is_correct) {
+  const float log_of_sum = logf(row.sum);
+  metric(call, 0, number) = weighted(sums.target_mass, log_of_sum) - sums.target_dot;
+  metric(call, 1, number) = is_correct && sums.target_mass == sums.target_mass;  // NaN is no label
+  metric(call, 2, number) = log_of_sum - sums.exp_dot / row.sum;
+  metric(call, 3, number) = row.had_average && row.is_finite;
+}
+
+// Of an ignored row.
+SOFTTARGET_INLINE void clear_metrics(const Forward& call, int number) {
+  for (int which = 0; which < 4; ++which) metric(call, which, number) = 0;
 }
 
 // ---- Label check --------------------------------------------------------------------------------

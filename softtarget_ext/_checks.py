@@ -118,6 +118,10 @@ def check_operands(
         _check_tensor("target", target, torch.int64, (rows,), device)
     if rule.weight is not None:
         _check_tensor("weight", rule.weight, arithmetic_dtype(logits), (classes,), device)
+    if outputs is not None and outputs.metrics is not None:
+        _check_tensor("metrics", outputs.metrics, arithmetic_dtype(logits), (4, rows), device)
+        if target is None:
+            raise TypeError("metrics need a target, got None")
     _check_in_memory("input", logits)
 
 

@@ -51,6 +51,7 @@ void visit_dense_row(const DenseForward& call, Constants constants, int number, 
   const RowResult result = finish_lanes(
       visit.target,
       gather_sums<kMasks>(reader, visit, classes, shift, upcoming, exps, [](auto...) {}));
+  report_metrics<T>(call, number, visit, shift, result);
 
   Floats largest_average = {};
   if (result.is_finite) {
@@ -186,6 +187,7 @@ struct Tile {
   Floats scores[kMaxShortRow];    // logits, then exponentials, then the gradient
   Floats averages[kMaxShortRow];  // before the visit, then after it
   Floats probabilities[kMaxShortRow];
+  Floats largest, sum, live_dot;  // for the metrics
 };
 
 // Row::checked_label for each lane.
@@ -241,6 +243,7 @@ TileResult apply_rule(const Forward& call, const Constants constants, const Lane
     sums.add(target, column(at), shifted);
   }
   const RowResultOf<Floats> result = finish_row(target, sums);
+  tile.largest = shift, tile.sum = result.sum, tile.live_dot = result.live_dot;
   Floats largest_average = {};
   for (int at = 0; at < classes; ++at) {
     const auto before = column(at);
@@ -307,6 +310,14 @@ void visit_tile(const DenseForward& call, Constants constants, RowState* rows, L
     if (!(result.is_finite >> lane & 1)) continue;
     count_visit(call, tile.samples[lane], lanes.visits_after[lane], last_labels[lane],
                 tile.labels[lane]);
+  }
+  for (int lane = 0; call.outputs.metrics && lane < count; ++lane) {
+    if (result.needs_masks >> lane & 1) continue;
+    const bool is_finite = result.is_finite >> lane & 1,
+               had_average = lanes.reads_table >> lane & 1;
+    write_metrics<T>(
+        call, tile.numbers[lane],
+        {tile.largest[lane], tile.sum[lane], tile.live_dot[lane], is_finite, had_average});
   }
 }
 

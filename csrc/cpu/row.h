@@ -240,11 +240,60 @@ inline void report_row(const Forward& call, const Constants& constants, const Vi
 }
 
 template <typename T>
+MetricSums<float> sweep_for_metrics(const Row<T>& row, int classes, float shift) {
+  MetricSums<float> sums = {};
+  for_each_block(classes, [&](int, int begin, int end) {
+    MetricSums<Floats> block = {};
+    for_each_vector(begin, end, [&](int at, int count) {
+      const Floats shifted = keep_first(count, load(row.logits + at, count), -INFINITY) - shift;
+      const Floats one_hot = lane_numbers() == row.label - at ? broadcast(1) : Floats{};
+      const Floats given = row.probabilities ? load(row.probabilities + at, count) : one_hot;
+      block.add(exp_of_nonpositive(shifted), given, shifted);
+    });
+    sums.exp_dot += fold(block.exp_dot, plus);
+    sums.target_mass += fold(block.target_mass, plus);
+    sums.target_dot += fold(block.target_dot, plus);
+  });
+  return sums;
+}
+
+// It reads the logits, so it must come before a gradient is written over them. Out of line, so that
+// the sweeps keep their registers.
+template <typename T>
+__attribute__((noinline, flatten)) void write_metrics(Forward call, int number,
+                                                      RowSummary summary) {
+  const Row<T> row(call, number);
+  const int classes = call.batch.classes;
+  // The driver has checked the range, but another thread may have edited the labels since.
+  const int label = smaller(static_cast<uint32_t>(row.checked_label(classes)), classes - 1u);
+  const float label_logit = load(row.logits + label, 1)[0];
+  const Rivals rivals = rivals_of(summary, label, label_logit, classes);
+  Ints is_outranked = {};
+  for_each_vector(0, rivals.count, [&](int at, int count) {
+    const Floats logits = keep_first(count, load(row.logits + at, count), -INFINITY);
+    is_outranked |= outranks(logits, lane_numbers() + at < label, label_logit);
+  });
+  MetricSums<float> sums = {summary.live_dot, 1, label_logit - summary.largest};
+  if (call.rule.weight || row.probabilities)
+    sums = sweep_for_metrics(row, classes, summary.largest);
+  store_metrics(call, number, summary, sums, rivals.may_be_correct && !bits_of(is_outranked));
+}
+
+template <typename T>
+void report_metrics(const Forward& call, int number, const Visit& visit, float shift,
+                    const RowResult& result) {
+  if (!call.outputs.metrics) return;
+  write_metrics<T>(call, number,
+                   {shift, result.sum, result.live_dot, result.is_finite, visit.reads_table});
+}
+
+template <typename T>
 void skip_row(const Forward& call, int number) {
   fill_row(Row<T>(call, number).gradient, call.batch.classes, 0);
   if (float* const factors = call.outputs.factors) {
     factors[number] = factors[call.batch.rows + number] = 0;
   }
+  if (call.outputs.metrics) clear_metrics(call, number);
 }
 
 }  // namespace

@@ -133,7 +133,7 @@ def _metrics(batch: Batch, terms: _Terms, had_average: Tensor, ignore_index: int
         return -(target * terms.log_p).where(target != 0, 0).sum(1)
 
     plain = cross_entropy(smoothed_labels(batch.target, terms.p, 0))
-    is_correct = batch.logits.argmax(1) == _labels_of(batch)
+    is_correct = (batch.logits.argmax(1) == _labels_of(batch)) & ~terms.y.isnan().any(1)
     metrics = torch.stack([plain, is_correct, cross_entropy(terms.p), had_average])
     return metrics.where(counted_rows(batch, ignore_index), 0)
 
