@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _compat
-from .._checks import check_class_count, check_is_tensor, check_old_rows, check_weight
+from .._checks import check_class_count, check_is_tensor, check_old_rows, check_totals, check_weight
 from .._data.refresh import observe_loader
 from .._data.tracking import Loader, Tracker, track
 from .._operands import Rule, SampledTensors
@@ -19,6 +19,7 @@ from .._ops.linear import holding, linear_loss, plain_linear_loss, to_head, to_l
 from .._ops.loss import (
     LocalTable,
     TableAccess,
+    add_plain_metrics,
     only_for_evaluation,
     plain_cross_entropy,
     shaped_as_rows,
@@ -265,7 +266,13 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         self._peers.group = group
 
     def forward(
-        self, input: Tensor, target: Tensor, index: Index | None = None, *, record: bool = True
+        self,
+        input: Tensor,
+        target: Tensor,
+        index: Index | None = None,
+        *,
+        record: bool = True,
+        totals: Tensor | None = None,
     ) -> Tensor:
         """The loss of a batch, which counts as one visit to each of its samples.
 
@@ -275,6 +282,12 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             index: The sample number of each row. Leave it out inside a :meth:`track` loop.
             record: ``False`` uses the table and leaves it unchanged, as a second pass over a
                 batch should.
+            totals: A float32 or float64 ``[5]`` on the input's device, to which the call adds, in
+                place and with no wait for the device, these sums over the rows that are not
+                ignored: 1; the cross-entropy against ``target`` alone, with no weight or smoothing;
+                whether the logits' argmax is the target's; the entropy of their softmax; and
+                whether the row trained on an average from an earlier visit. Divide the last four
+                by the first for means. Each rank adds only its own rows.
         """
         if not isinstance(input, Tensor):
             check_is_tensor("input", input)
@@ -284,14 +297,20 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             check_is_tensor("input", input)
             check_is_tensor("target", target)
             loss = plain_cross_entropy(input, target, self.weight, self._options)
+            if totals is not None:
+                check_totals(totals, input.device)
+                if not input.is_meta:
+                    add_plain_metrics(totals, input, target, self.ignore_index)
             return self._after_evaluation(loss, target, index, tracked_batch)
         records = (record is True or checked_flag("record", record)) and self._options.online
         # As _with_table, whose generality a small batch would notice.
         if self._peers.is_collective(table, self._options, records):
-            loss = self._with_other_ranks(self._loss, input, records, input, target, index, records)
+            loss = self._with_other_ranks(
+                self._loss, input, records, input, target, index, records, totals
+            )
         else:
             local, rule = self._table_and_rule(input, records)
-            loss = self._loss(local, rule, input, target, index, records)
+            loss = self._loss(local, rule, input, target, index, records, totals)
         self._after_training(records, target, index, tracked_batch)
         return loss if input.ndim == 2 else shaped_as_rows(loss, input)
 
@@ -303,15 +322,18 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         target: Tensor,
         index: Index | None,
         records: bool,
+        totals: Tensor | None,
     ) -> Tensor:
         if target is None:  # which would mean to observe
             check_is_tensor("target", target)
+        if totals is not None:
+            check_totals(totals, input.device)
         if index is None:
             index = self._tracker.index_for(row_shape(input), records)
         batch = to_batch(input, target, index)
         if (classes := batch.logits.shape[1]) != self._table.num_classes:
             check_class_count(classes, self._table.num_classes)
-        loss = soft_target_loss(batch, access, rule, records, result_dtype(input, target))
+        loss = soft_target_loss(batch, access, rule, records, result_dtype(input, target), totals)
         if not rule.options.online:
             self._compare_labels(access, batch.samples, batch.target)
         return loss
@@ -327,6 +349,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         logit_scale: float = 1.0,
         softcap: float | None = None,
         record: bool = True,
+        totals: Tensor | None = None,
     ) -> Tensor:
         """The loss of a linear head's logits. With a sampled table they never exist whole.
 
@@ -337,7 +360,7 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
             input: Hidden states, ``[..., hidden]``.
             linear_weight, linear_bias: ``[num_classes, hidden]`` and ``[num_classes]``.
             target, index: Integer labels and sample numbers, each ``[...]``.
-            record: As for a call of the loss.
+            record, totals: As for a call of the loss.
         """
         check_is_tensor("input", input)
         tracked_batch = self._tracker.note_call()
@@ -345,12 +368,14 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         operands = input, linear_weight, linear_bias, logit_scale, softcap
         if not (self.training and torch.is_grad_enabled()) or input.is_meta:
             head = to_head(*operands, self.num_classes)
-            loss = plain_linear_loss(head, to_labels(target, input), self.weight, options)
+            if totals is not None:
+                check_totals(totals, input.device)
+            loss = plain_linear_loss(head, to_labels(target, input), self.weight, options, totals)
             loss = self._after_evaluation(loss, target, index, tracked_batch)
         else:
             records = checked_flag("record", record) and options.online
             loss = self._with_table(
-                self._linear_loss, input, records, operands, target, index, records
+                self._linear_loss, input, records, operands, target, index, records, totals
             )
             self._after_training(records, target, index, tracked_batch)
         return loss.view(shape) if options.reduction == "none" else loss
@@ -363,17 +388,20 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
         target: Tensor,
         index: Index | None,
         records: bool,
+        totals: Tensor | None,
     ) -> Tensor:
         input, shape = operands[0], tuple(operands[0].shape[:-1])
+        if totals is not None:
+            check_totals(totals, input.device)
         head, labels = to_head(*operands, self.num_classes), to_labels(target, input)
         if index is None:
             index = self._tracker.index_for(shape, records)
         samples = to_rows("index", index, "input", input, shape)
         if self.draws is None:
             logits = whole_logits(head, labels, rule.options.ignore_index)
-            return self._loss(access, rule, logits, labels, samples, records)
+            return self._loss(access, rule, logits, labels, samples, records, totals)
         with holding(self._table.tensors):
-            loss = linear_loss(head, labels, samples, access, rule, records)
+            loss = linear_loss(head, labels, samples, access, rule, records, totals)
         if not rule.options.online:
             self._compare_labels(access, samples, labels)
         return loss

@@ -16,7 +16,7 @@ from .._operands import MAX_DRAWS, Batch, Rule, TableRows, arithmetic_dtype
 from .._options import INT32_MAX, Options
 from .inputs import classes_last, to_int64
 from .library import define
-from .loss import sampled_pass, soft_target_loss
+from .loss import sampled_pass, soft_target_loss, unvisited_rows
 
 NO_TEACHER = -1
 
@@ -72,13 +72,6 @@ def to_teacher_rows(
     find = _has_teacher if is_plain else _has_teacher_operator
     visits = find(drawn, target, classes, ignore_index)
     return TableRows(drawn, visits, None, torch.arange(rows, device=device))
-
-
-def unvisited_rows(target: Tensor) -> TableRows:
-    """Rows that train on their labels alone."""
-    visits = target.new_zeros(target.shape[0], dtype=torch.int32)
-    positions = torch.arange(target.shape[0], device=target.device)
-    return TableRows(visits[:, None], visits, None, positions)
 
 
 def _has_teacher(drawn: Tensor, target: Tensor, classes: int, ignore_index: int) -> Tensor:

@@ -41,10 +41,17 @@ from .._operands import (
     gradient_dtype,
 )
 from .._options import Options
-from .distillation import split_terms, tempered, unvisited_rows
+from .distillation import split_terms, tempered
 from .inputs import to_rows, to_weight
 from .library import OPTIONS_SCHEMA, by_name, checked_options, define, refuse_jit_trace
-from .loss import TableAccess, add_to_totals, allocate_updates, lock_of, second_backward_error
+from .loss import (
+    TableAccess,
+    add_to_totals,
+    allocate_updates,
+    lock_of,
+    second_backward_error,
+    unvisited_rows,
+)
 
 # Enough rows that the products are bound by arithmetic, and not by reading the weight.
 CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 512, 2048

@@ -51,7 +51,7 @@ from .._operands import (
     labels_in,
 )
 from .._options import Options
-from .inputs import result_dtype, row_shape, to_target
+from .inputs import result_dtype, row_shape, to_batch, to_target
 from .labels import count_label_changes, is_relabelled, labels_of
 from .library import (
     OPTIONS_SCHEMA,
@@ -254,6 +254,13 @@ def copy_rows(table: TableTensors, samples: Tensor) -> TableRows:
     return TableRows(select(table[0]), select(table.visits), labels, positions)
 
 
+def unvisited_rows(target: Tensor) -> TableRows:
+    """Rows that train on their labels alone."""
+    visits = target.new_zeros(target.shape[0], dtype=torch.int32)
+    positions = torch.arange(target.shape[0], device=target.device)
+    return TableRows(visits[:, None], visits, None, positions)
+
+
 def _without_ignored(samples: Tensor, target: Tensor | None, options: Options) -> Tensor:
     """An ignored row's index may be anything, so it takes sample 0."""
     if target is None or target.is_floating_point():
@@ -445,6 +452,19 @@ def plain_cross_entropy(
         reduction=options.reduction,
         label_smoothing=options.label_smoothing,
     )
+
+
+def add_plain_metrics(totals: Tensor, input: Tensor, target: Tensor, ignore_index: int) -> None:
+    """The metrics that go with :func:`plain_cross_entropy`, from a pass over unvisited samples."""
+    index = input.new_zeros(row_shape(input), dtype=torch.int64)
+    batch = to_batch(input.detach(), target.detach(), index)
+    options = Options(ignore_index=ignore_index, reduction="none")
+    rule = Rule(input.new_zeros(2, dtype=torch.float32), None, options)
+    rows, dtype = unvisited_rows(batch.samples), arithmetic_dtype(input)
+    outputs, _ = sampled_pass(batch, rows, rule, False, dtype, with_metrics=True)
+    assert outputs is not None
+    assert outputs.metrics is not None
+    add_to_totals(totals, outputs.metrics, counted_rows(batch, ignore_index))
 
 
 def only_for_evaluation(loss: Tensor) -> Tensor:

@@ -16,12 +16,16 @@ from tests.support.tables import assert_identical, assert_same_table, each_table
 
 
 @each_table
-@pytest.mark.parametrize("call", ["loss", "read", "update", "observe"])
+@pytest.mark.parametrize(
+    "call", ["loss", "read", "loss_with_metrics", "read_with_metrics", "update", "observe"]
+)
 def test_opcheck(backend, call, draws):
     criterion = Comparison(backend, draws=draws).filled().criterion
     rows = random_rows([4, 2, 4])
     operator = operator_of(criterion, call.replace("observe", "update"))
-    arguments = (loss_arguments if call in ("loss", "read") else update_arguments)(criterion, rows)
+    arguments = (update_arguments if call in ("update", "observe") else loss_arguments)(
+        criterion, rows
+    )
     if call == "observe":
         arguments["target"] = None
     assert set(torch.library.opcheck(operator, (), arguments).values()) == {"SUCCESS"}
