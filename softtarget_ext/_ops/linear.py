@@ -121,10 +121,14 @@ def linear_loss(
     refuse_jit_trace("linear()")
     rows, target = table.gather(samples, labels, rule.options)
     assert target is not None
-    outputs = _head_pass(head, target, samples, rows, rule, totals, record=record)
+    # Among ranks the commit may still refuse the call, which must then have added nothing.
+    pending = None if totals is None else torch.zeros_like(totals)
+    outputs = _head_pass(head, target, samples, rows, rule, pending, record=record)
     if record:
         new_labels = None if rows.labels is None else target.int()
         table.commit(samples, Updates(outputs.drawn, outputs.visits, new_labels), rule.options)
+    if totals is not None and pending is not None:
+        totals.add_(pending)
     return outputs.loss
 
 
