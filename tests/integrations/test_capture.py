@@ -20,6 +20,7 @@ from .tiny import (
     VOCABULARY,
     draw_tokens,
     hf,
+    new_arguments,
     new_data,
     new_model,
     new_tokenizer,
@@ -113,6 +114,29 @@ def test_a_classifier_with_no_padding_token():
     assert_predicts(entries(items, teacher), teacher, items)
 
 
+def test_a_teacher_with_no_attention_mask_sees_no_padding():
+    class Teacher(nn.Embedding):
+        config = hf.BertConfig(pad_token_id=PAD)
+
+        def forward(self, input_ids):
+            return super().forward(input_ids).mean(1)
+
+    torch.manual_seed(0)
+    teacher = Teacher(VOCABULARY, TAGS)
+    found = entries(TEXTS.add_column("label", [0] * len(TEXTS)), teacher)
+    logits = torch.cat([teacher(torch.tensor([ids])).detach() for ids in TOKENS])
+    assert_drawn_from([row for (row,) in found], logits)
+
+
+def test_a_model_that_trl_has_patched(tmp_path):
+    needs("trl")
+    from trl import SFTConfig, SFTTrainer
+
+    config = new_arguments(tmp_path, SFTConfig, bf16=False)
+    trainer = SFTTrainer(new_model(), config, train_dataset=TEXTS, processing_class=new_tokenizer())
+    assert_predicts(entries(TEXTS, trainer.model), new_model(), TEXTS)
+
+
 def test_multiple_choice():
     teacher, data = new_model("bert-choices").eval(), new_data("bert-choices")
     items, collator = data["train_dataset"], data["data_collator"]
@@ -121,13 +145,32 @@ def test_multiple_choice():
     assert_drawn_from([row for (row,) in found], logits)
 
 
-def test_an_adapter():
+@pytest.mark.parametrize(
+    ("name", "task", "layer"),
+    [
+        ("llama", "CAUSAL_LM", "v_proj"),
+        ("llama", "CAUSAL_LM", "lm_head"),
+        ("t5", "SEQ_2_SEQ_LM", "v"),
+        ("bert-classes", "SEQ_CLS", "value"),
+        ("bert-tags", "TOKEN_CLS", "value"),
+    ],
+)
+def test_an_adapter(name, task, layer):
     needs("peft")
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False)
+    config = LoraConfig(task_type=task, target_modules=[layer], init_lora_weights=False)
+    teacher, items = get_peft_model(new_model(name), config), new_data(name)["train_dataset"]
+    assert_predicts(entries(items, teacher), teacher, items)
+
+
+def test_a_learned_prompt():
+    needs("peft")
+    from peft import PromptTuningConfig, get_peft_model
+
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     teacher = get_peft_model(new_model(), config)
-    assert_predicts(entries(TEXTS, teacher), teacher, TEXTS)
+    assert_predicts(entries(TEXTS, teacher), teacher, TEXTS, lambda logits: logits[3:])
 
 
 @pytest.mark.parametrize("way", ["stored", "transform", "collator"])
@@ -292,11 +335,12 @@ def test_packed_documents_do_not_see_each_other(gpt2, way):
 
 
 def test_a_collator_that_tokenises(gpt2):
-    tokenizer = new_tokenizer()
+    tokenizer = new_tokenizer("left")
     items = [{"text": " ".join(f"w{n}" for n in ids)} for ids in TOKENS]
 
     def collate(items):
-        return tokenizer([item["text"] for item in items], padding=True, return_tensors="pt")
+        texts = [item["text"] for item in items]
+        return tokenizer(texts, padding="max_length", max_length=12, return_tensors="pt")
 
     assert entries(items, gpt2, data_collator=collate) == entries(TEXTS, gpt2)
 
@@ -389,9 +433,17 @@ def test_the_result_is_on_disk_until_exit(gpt2, cache):
     assert not list(cache.iterdir())
 
 
+def test_the_result_is_written_in_parts(gpt2, monkeypatch):
+    dataset = datasets.concatenate_datasets([TEXTS] * 3)
+    whole = add_teacher_draws(dataset, gpt2, batch_size=1)
+    monkeypatch.setattr(_capture, "_WRITTEN_BYTES", whole.data.nbytes // 3)
+    parts = add_teacher_draws(dataset, gpt2, batch_size=1)
+    assert [len(each.data.to_batches()) for each in (whole, parts)] == [1, 3]
+    assert parts.to_list() == whole.to_list()
+
+
 def test_progress_is_shown(gpt2, capsys):
-    with mock.patch("datasets.utils.are_progress_bars_disabled", return_value=False):
-        add_teacher_draws(TEXTS, gpt2)
+    add_teacher_draws(TEXTS, gpt2)
     assert "Drawing from the teacher: 100%" in capsys.readouterr().err
 
 

@@ -10,7 +10,6 @@ import inspect
 import itertools
 import shutil
 import tempfile
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -38,6 +37,7 @@ if TYPE_CHECKING:  # both are optional
 PARQUET_OPTIONS = {"compression": "zstd", "compression_level": 9, "use_dictionary": False}
 
 _SORTED_BATCHES = 8  # so many batches' items are sorted by length, to save padding
+_WRITTEN_BYTES = 2**23  # at once, since each part of a mapped file takes some memory
 _LABEL_NAMES = ("labels", "label", "label_ids")
 _MASK_NAMES = ("attention_mask", "completion_mask", "assistant_masks", "seq_lengths")
 # A collator derives these from the layout of its own batch.
@@ -75,6 +75,7 @@ def add_teacher_draws(
     """
     import datasets
     import pyarrow as pa
+    from datasets.arrow_writer import ArrowWriter
 
     from ._column import COLUMNS, DRAWS_COLUMN, DRAWS_TYPE, INFO_COLUMN, INFO_TYPE
 
@@ -100,26 +101,26 @@ def add_teacher_draws(
         visible = dataset.column_names if form["output_all_columns"] else form["columns"]
         readable = dataset.with_format(kind, capture.columns_read(visible))
 
-    def add(table: "pa.Table", numbers: list[int]) -> "pa.Table":
-        return capture.add(table, readable.__getitems__(numbers), numbers[0])
-
-    schema = pa.schema({DRAWS_COLUMN: DRAWS_TYPE, INFO_COLUMN: INFO_TYPE})
-    added = datasets.Features.from_arrow_schema(schema)
-    features = datasets.Features(without(dataset.features, *COLUMNS) | added)
-    if len(dataset):
-        # Both names are new: no earlier result is reused, and the teacher is never hashed.
-        result = dataset.with_format("arrow").map(
-            add,
-            with_indices=True,
-            batched=True,
-            batch_size=_SORTED_BATCHES * batch_size,
-            features=features,
-            cache_file_name=str(_folder_until_exit(datasets.config.HF_DATASETS_CACHE) / "0.arrow"),
-            new_fingerprint=uuid.uuid4().hex,
-            desc="Drawing from the teacher",
-        )
-    else:
-        result = datasets.Dataset.from_dict({name: [] for name in features}, features)
+    info = dataset.info.copy()
+    added = pa.schema({DRAWS_COLUMN: DRAWS_TYPE, INFO_COLUMN: INFO_TYPE})
+    kept = without(dataset.features, *COLUMNS)
+    info.features = datasets.Features(kept | datasets.Features.from_arrow_schema(added))
+    # Not by map(), whose cache would be keyed by a pickle of the teacher.
+    path = str(_folder_until_exit(datasets.config.HF_DATASETS_CACHE) / "draws.arrow")
+    progress = datasets.utils.tqdm(desc="Drawing from the teacher", total=len(dataset), unit="item")
+    with progress, ArrowWriter(features=info.features, path=path) as writer:
+        stored, step = dataset.with_format("arrow"), _SORTED_BATCHES * batch_size
+        waiting, size = [], 0
+        for first in range(0, len(dataset), step):
+            numbers = range(len(dataset))[first : first + step]
+            waiting.append(capture.add(stored[numbers], readable.__getitems__(numbers), first))
+            progress.update(len(numbers))
+            size += waiting[-1].nbytes
+            if size > _WRITTEN_BYTES or numbers.stop == len(dataset):
+                writer.write_table(pa.concat_tables(waiting))
+                waiting, size = [], 0
+        writer.finalize()
+    result = datasets.Dataset.from_file(path, info, dataset.split)
     is_whole = set(form["columns"]) == set(dataset.column_names)
     columns = None if is_whole else list(dict.fromkeys([*form["columns"], *COLUMNS]))
     result.set_format(**form | {"columns": columns})
@@ -300,7 +301,11 @@ class Capture:
             span = _find(own, tokens[0], is_used[0] & ("labels" in batch), number)
             batch = {name: _cut(value, tokens, span) for name, value in batch.items()}
             if "attention_mask" in item:  # some collators take an item's own padding for tokens
-                batch["attention_mask"] = _to_tensor(item["attention_mask"], "mask", number)[None]
+                mask = _to_tensor(item["attention_mask"], "attention_mask", number)
+                batch["attention_mask"] = mask[None]
+        elif self._collator is not None:  # it has made the tokens, so the padding is its own
+            real = _is_real(batch)[0]
+            batch = {name: _cut(value, tokens, real) for name, value in batch.items()}
         return self._labels_in(batch, item, number), batch
 
     def _labels_in(self, batch: dict[str, Tensor], item: Item, number: int) -> Tensor:
@@ -358,13 +363,13 @@ class Capture:
             by_token["attention_mask"] = torch.ones_like(tokens[0])
         is_aligned = self._task in (Task.CAUSAL, Task.TOKEN_CLASSIFICATION)
         parts = _split(item, batch, number) if is_aligned else [_is_real(batch)[0].nonzero()[:, 0]]
+        length = sum(map(len, parts))
         for positions in filter(len, parts):
             padded = {name: value[positions] for name, value in by_token.items()} | target
             own, own_rows = (labels[positions], rows[positions]) if is_aligned else (labels, rows)
             if self._task is Task.CAUSAL:
                 own[0] = IGNORED
-            copies = sum(map(len, parts)) // len(positions)
-            yield _Document(number, padded, joined, own, own_rows, copies)
+            yield _Document(number, padded, joined, own, own_rows, length // len(positions))
 
     # ---- From documents to draws -----------------------------------------------------------------
 
@@ -387,10 +392,12 @@ class Capture:
                 at += size
 
     def _pad_token(self) -> int | None:
-        """A classifier may find an item's last token by the padding. Others just mask it."""
+        """None if the teacher could not tell padding from tokens."""
+        if self._task is not Task.CAUSAL and "attention_mask" not in self._parameters:
+            return None
         if self._task.labels_tokens:
             return 0
-        config = self._config
+        config = self._config  # a classifier may find an item's last token by the padding
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         return getattr(config, "pad_token_id", None)
 
@@ -511,7 +518,7 @@ def _find(own: Tensor, collated: Tensor, is_used: Tensor, number: int) -> slice:
     )
 
 
-def _cut(value: Tensor, like: Tensor, span: slice) -> Tensor:
+def _cut(value: Tensor, like: Tensor, span: slice | Tensor) -> Tensor:
     return value[:, span] if value.shape[:2] == like.shape else value
 
 
