@@ -11,7 +11,7 @@ import torch._compile
 import torch._subclasses
 import torch.utils._python_dispatch
 import torch.utils._pytree
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.distributed.algorithms.join import Join
 from torch.utils.data import DataLoader, get_worker_info
@@ -170,6 +170,14 @@ _JOINS = _watch_joins()
 def may_ranks_leave_early() -> bool:
     """Whether this is inside ``DDP.join()``, where some ranks may go on after others have ended."""
     return any(join._enable and not join._throw_on_early_termination for join in _JOINS)
+
+
+def hook_tables(module: nn.Module | None, with_inputs: bool) -> list[dict[int, Any]]:
+    """The hooks that see a module's output, or its inputs too. For None, those of every module."""
+    kinds = ["forward", "backward", "backward_pre", *["forward_pre"] * with_inputs]
+    if module is None:
+        return [_private(f"torch.nn.modules.module._global_{kind}_hooks") for kind in kinds]
+    return [getattr(module, f"_{kind}_hooks") for kind in kinds]
 
 
 def current_raw_stream(device: int) -> int:

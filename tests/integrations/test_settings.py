@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from softtarget_ext import SoftTargetLoss, SoftTargetWarning
+from tests.support.libraries import needs
 from tests.support.world import on_every_rank
 
 from .tiny import (
@@ -16,6 +17,8 @@ from .tiny import (
     VOCABULARY,
     SoftTargetMixin,
     SoftTargetTrainer,
+    assert_same_run,
+    assert_trains_as_stock,
     draw_tokens,
     hf,
     new_arguments,
@@ -47,6 +50,69 @@ def test_the_defaults(arguments):
 def test_the_defaults_follow_the_task(arguments, name, gamma, burn_in):
     criterion = new_trainer(arguments, name).criterion
     assert (criterion.gamma, criterion.burn_in) == (pytest.approx(gamma), burn_in)
+
+
+def test_a_tied_head_that_peft_has_rebuilt(arguments):
+    needs("peft")
+    import peft
+
+    def make():
+        saved = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+        settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], **saved)
+        return peft.get_peft_model(new_model(tie_word_embeddings=True), settings)
+
+    assert new_trainer(arguments, model=make()).criterion.num_classes == VOCABULARY
+    assert_trains_as_stock(arguments, make, new_data(), {"draws": 8}, is_fused=True)
+
+
+class WithFewerClasses(hf.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        hidden = self.model(input_ids, attention_mask).last_hidden_state
+        return {"loss": self.loss_function(self.lm_head(hidden)[..., :-3], labels, VOCABULARY)}
+
+
+@pytest.mark.parametrize("refreshes", [False, True])
+@pytest.mark.parametrize("draws", [None, 8])
+@pytest.mark.parametrize("is_resized", [True, False], ids=["resized-later", "sliced-logits"])
+def test_the_table_has_as_many_classes_as_the_logits(tmp_path, is_resized, draws, refreshes):
+    arguments = new_arguments(tmp_path, save_strategy="steps", save_steps=2)
+
+    def build():
+        size = VOCABULARY + 3
+        model = new_model() if is_resized else new_model("llama", WithFewerClasses, vocab_size=size)
+        trainer = new_trainer(arguments, model=model, softtarget={"draws": draws, "beta": 0.4})
+        trainer.criterion.gamma = 0.25
+        if is_resized:
+            model.resize_token_embeddings(size, mean_resizing=False)
+        return trainer
+
+    whole = build()
+    if refreshes:
+        whole.refresh()
+    criterion = trained(whole).criterion
+    assert criterion.num_classes == VOCABULARY + 3 * is_resized
+    assert (criterion.draws, criterion.beta, criterion.gamma) == (draws, 0.4, 0.25)
+    assert (criterion.visits == 2 + refreshes).all()
+    assert_same_run(trained(build(), str(tmp_path / "checkpoint-2")), whole)
+
+
+@pytest.mark.parametrize("refreshes", [False, True])
+def test_a_restart_for_want_of_memory_forgets_the_failed_attempt(tmp_path, refreshes):
+    class OutOfMemory(hf.TrainerCallback):
+        has_failed = False
+
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 3 and not self.has_failed:
+                self.has_failed = True
+                raise RuntimeError("CUDA out of memory.")
+
+    failure, arguments = OutOfMemory(), new_arguments(tmp_path, auto_find_batch_size=True)
+    trainer = new_trainer(arguments, callbacks=[failure])
+    if refreshes:
+        trainer.refresh()
+    assert (trained(trainer).criterion.visits == 2 + refreshes).all()
+    assert failure.has_failed
+    assert (trained(trainer).criterion.visits == 4 + refreshes).all()  # a second run is no restart
 
 
 def test_a_large_table_is_sampled(arguments):
@@ -246,9 +312,14 @@ def test_a_data_set_that_filters_its_batches_is_refused(arguments, name):
     [
         (lambda logits, labels: logits.mean(), RuntimeError, "neither the model nor compute_loss"),
         (
-            lambda z, y: torch.nn.functional.cross_entropy(z[:, :-2].mT, y[:, 2:]),
+            lambda z, y: torch.nn.functional.cross_entropy(z.mT, y.clamp(max=3)),
             ValueError,
-            "neither the batch's labels nor those shifted by one",
+            "not the batch's.*not change their values",
+        ),
+        (
+            lambda z, y: torch.nn.functional.cross_entropy(z.mT, torch.tensor(y.tolist())),
+            RuntimeError,
+            "copied through a list",
         ),
     ],
 )

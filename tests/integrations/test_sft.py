@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 
 from tests.support.libraries import needs
 from tests.support.world import on_every_rank
@@ -87,7 +88,7 @@ def test_each_layout_trains_as_stock_and_keeps_its_rows(tmp_path, layout):
 def test_a_cap_and_a_routers_loss(tmp_path, name, draws):
     make = partial(new_model, name)
     config, options = new_config(tmp_path), {"draws": draws}
-    assert_trains_as_stock(config, make, new_texts(), options, KINDS, is_fused=bool(draws))
+    assert_trains_as_stock(config, make, new_texts(), options, KINDS, is_fused=True)
 
 
 def test_lora_and_evaluation(tmp_path):
@@ -120,18 +121,66 @@ def test_refresh_and_resume_with_packing_and_trls_defaults(tmp_path):
 def test_two_ranks_scale_the_loss_as_trl_does(rank, size, tmp_path):
     with launched(rank, size):
         config, make = new_config(tmp_path, ddp_backend="gloo"), partial(new_model, "mixtral")
-        assert_trains_as_stock(config, make, new_texts(), kinds=KINDS)
+        assert_trains_as_stock(config, make, new_texts(), kinds=KINDS, is_fused=True)
+
+
+@pytest.mark.parametrize("draws", [None, 8])
+def test_a_decoder_that_does_not_shift_its_labels(tmp_path, draws):
+    config, make = new_config(tmp_path), partial(new_model, "bart-decoder")
+    assert_trains_as_stock(config, make, new_texts(), {"draws": draws}, KINDS, True)
+
+    config.learning_rate = 0
+    trainers = [SoftTargetSFTTrainer(make(), config, **new_texts()) for _ in range(2)]
+    trainers[0].refresh()
+    for trainer in (trainers[0], trained(trainers[1])):
+        assert_holds(trainer.criterion, predictions(trainer.model, trainer.train_dataset))
+
+
+@pytest.mark.parametrize(
+    ("model", "config"),
+    [
+        ({"output_router_logits": False}, {}),
+        ({}, {"router_aux_loss_coef": 0.0}),
+        ({"router_aux_loss_coef": 0.0}, {"router_aux_loss_coef": 0.3}),
+    ],
+)
+def test_the_routers_loss_is_trls(tmp_path, model, config):
+    make, config = partial(new_model, "mixtral", **model), new_config(tmp_path, **config)
+    assert_trains_as_stock(config, make, new_texts(), {"draws": 8}, KINDS, True)
+
+
+def test_a_subclass_that_reads_trls_outputs_gets_each_tokens_own(tmp_path):
+    class Weighted(SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs, fused_lm_head=True)
+            return (outputs.log_probs.square() - outputs.entropy).mean()
+
+    class Soft(SoftTargetMixin, Weighted):
+        pass
+
+    config, kinds = new_config(tmp_path), (Weighted, Soft)
+    assert_trains_as_stock(config, new_model, new_texts(), {"draws": 8}, kinds, True)
+
+
+def test_a_hook_on_the_model_sees_each_tokens_own_loss(tmp_path):
+    seen = []
+
+    def make():
+        model, own = new_model(), []
+        model.register_forward_hook(lambda _, __, outputs: own.append(outputs.log_probs.detach()))
+        seen.append(own)
+        return model
+
+    assert_trains_as_stock(new_config(tmp_path), make, new_texts(), {"draws": 8}, KINDS, True)
+    torch.testing.assert_close(*seen)
 
 
 def test_other_losses_are_refused(tmp_path):
-    class Logging(SFTTrainer):
-        def compute_loss(self, *args, **kwargs):
-            return super().compute_loss(*args, **kwargs)
-
-    class Hidden(SoftTargetMixin, Logging):
-        pass
-
     with pytest.raises(ValueError, match="loss_type='dft'"):
         SoftTargetSFTTrainer(new_model(), new_config(tmp_path, loss_type="dft"), **new_texts())
-    with pytest.raises(RuntimeError, match="must come before SoftTargetMixin"):
-        Hidden(new_model(), new_config(tmp_path), **new_texts()).train()
+
+
+def test_an_older_trl_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("trl.__version__", "1.14.2")
+    with pytest.raises(ImportError, match=r"needs TRL 1\.17\.1 or newer, but 1\.14\.2"):
+        SoftTargetSFTTrainer(new_model(), new_config(tmp_path), **new_texts())

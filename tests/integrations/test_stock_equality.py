@@ -12,6 +12,7 @@ from .tiny import (
     TAGS,
     SoftTargetMixin,
     SoftTargetTrainer,
+    assert_holds,
     assert_trains_as_stock,
     counting_fused_calls,
     hf,
@@ -20,6 +21,7 @@ from .tiny import (
     new_model,
     new_tokenizer,
     new_trainer,
+    predictions,
     sweeps,
     trained,
     training_loss,
@@ -88,7 +90,7 @@ def test_dropout_draws_the_same_masks(arguments):
     [
         ("LoraConfig", {"target_modules": ["q_proj"]}, True),
         ("LoraConfig", {"target_modules": ["q_proj", "lm_head"]}, False),
-        ("LoraConfig", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, False),
+        ("LoraConfig", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, True),
         ("PromptTuningConfig", {"num_virtual_tokens": 2}, True),
     ],
     ids=["lora", "lora-on-the-head", "saved-head", "prompt-tuning"],
@@ -128,21 +130,13 @@ def with_logits_changed(change):
         (lambda model, z: (z * model.scale, 0), False),
         (lambda model, z: (z, 0.1 * z.logsumexp(-1).square().mean() * model.training), False),
         (lambda model, z: (z + 0 * z[:, 1:2], 0), False),
+        (lambda model, z: (z, 0.1 * z.argmax(-1).float().mean()), False),
     ],
-    ids=["none", "scale", "slight-cap", "learned-scale", "z-loss", "other-position"],
+    ids=["none", "scale", "slight-cap", "learned-scale", "z-loss", "other-position", "metric"],
 )
 def test_an_unknown_use_of_the_logits_keeps_them(arguments, change, is_fused):
     make = with_logits_changed(change)
     assert_trains_as_stock(arguments, make, new_data(), SAMPLED, is_fused=is_fused)
-
-
-def test_a_hook_on_the_head_still_runs(arguments):
-    def make():
-        model = new_model()
-        model.lm_head.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
-        return model
-
-    assert_trains_as_stock(arguments, make, new_data(), SAMPLED, is_fused=False)
 
 
 @pytest.mark.parametrize("draws", [None, 8])
@@ -203,6 +197,72 @@ def test_a_subclass_keeps_its_own_loss(arguments, name, reduction):
     assert (ours.criterion.weight, ours.criterion.reduction) == (None, "mean")
 
 
+def halves(logits, labels):
+    parts = zip(logits.chunk(2, 1), labels.chunk(2, 1), strict=True)
+    return sum(F.cross_entropy(z.mT, y, reduction="sum") for z, y in parts)
+
+
+def one_by_one(logits, labels):
+    return sum(map(partial(F.cross_entropy, reduction="sum"), logits, labels))
+
+
+def labelled_only(logits, labels):
+    return F.cross_entropy(logits[labels != -100], labels[labels != -100], reduction="sum")
+
+
+def time_first(logits, labels):
+    return F.cross_entropy(logits.permute(1, 2, 0).flip(0), labels.T.flip(0), reduction="sum")
+
+
+def doubled(logits, labels):
+    return F.cross_entropy(logits.repeat(2, 1, 1).mT, torch.cat([labels, labels]), reduction="sum")
+
+
+def overlapping(logits, labels):
+    first = F.cross_entropy(logits[:, :2].mT, labels[:, :2], reduction="sum")
+    return first + F.cross_entropy(logits.mT, labels, reduction="sum")
+
+
+def masked_afterwards(logits, labels):
+    return (F.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none") * (labels >= 0)).sum()
+
+
+def another_ignore_index(logits, labels):
+    copied = labels.new_zeros(len(labels), labels.shape[1] + 1)
+    copied[:, 1:] = torch.where(labels == -100, 0, labels)
+    return F.cross_entropy(logits.mT, copied[:, 1:], ignore_index=0, reduction="sum")
+
+
+def measured_first(logits, labels):
+    with torch.no_grad():
+        F.cross_entropy(logits.mT, labels)
+    return F.cross_entropy(logits.mT, labels, reduction="sum")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *(halves, one_by_one, labelled_only, time_first, doubled, overlapping),
+        *(masked_afterwards, another_ignore_index, measured_first),
+    ],
+)
+def test_reworked_labels_keep_their_rows_and_are_visited_once(tmp_path, loss):
+    class Own(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            return loss(model(**inputs).logits[:, :-1], labels[:, 1:]) / 20
+
+    class Soft(SoftTargetMixin, Own):
+        pass
+
+    arguments, data = new_arguments(tmp_path), new_data()
+    _, ours = assert_trains_as_stock(arguments, new_model, data, None, (Own, Soft))
+    assert (ours.criterion.visits == 2).all()
+    arguments.learning_rate = 0
+    still = trained(Soft(new_model(), arguments, **data))
+    assert_holds(still.criterion, predictions(still.model, data["train_dataset"]))
+
+
 def test_two_passes_over_a_batch_are_one_visit(arguments):
     class Twice(hf.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
@@ -241,17 +301,6 @@ def test_a_tagger_of_the_users_own(arguments):
     assert_trains_as_stock(arguments, Tagger, new_data("bert-tags"), {"num_classes": TAGS})
     with pytest.raises(ValueError, match=r"how many classes a Tagger.*'num_classes'"):
         new_trainer(arguments, "bert-tags", model=Tagger())
-
-
-def test_a_compiled_model(tmp_path):
-    torch.compiler.reset()
-    arguments = new_arguments(tmp_path, torch_compile_backend="eager")
-    data = new_data()
-    data["train_dataset"] = [item for item in data["train_dataset"] if len(item["input_ids"]) == 9]
-    try:
-        assert_trains_as_stock(arguments, new_model, data, SAMPLED)
-    finally:
-        new_arguments(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "bert-tags"])

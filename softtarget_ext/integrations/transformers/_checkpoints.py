@@ -1,7 +1,8 @@
-"""The tables in a trainer's checkpoint.
+"""The criterion in a trainer's checkpoint.
 
 ``softtarget.json`` lists them: one, or one for each group of ranks that keeps its own. A table is
-a safetensors file or, if it is sharded, the folder of a distributed checkpoint.
+a safetensors file or, if it is sharded, the folder of a distributed checkpoint. A run that distils
+has no table, and the list holds just its options.
 """
 
 import json
@@ -19,18 +20,24 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from transformers import Trainer
 
 from ..._module.loss import SoftTargetLoss
-from ._loss import assigned
+from ._column import DRAWS_COLUMN
+from ._loss import Criterion, assigned
 from ._numbering import Fingerprint, first_difference
 from ._table import ranks_sharing
 
 _FORMAT = 1
 _LIST = "softtarget.json"
 _NAMES = re.compile(r"softtarget(-\d+)?(\.json|\.safetensors)?")
+_TO_GO_ON = (
+    "To go on with other data, load the weights with from_pretrained and call train() without "
+    "resume_from_checkpoint"
+)
 
-FIXED_OPTIONS = ("burn_in", "draws", "shard")  # only the constructor sets these
+FIXED_OPTIONS = ("burn_in", "draws", "num_classes", "shard")  # only the constructor sets these
 _RULE_OPTIONS = ("beta", "gamma", "update_every", "label_smoothing", "init", "lagged")
 # Not the back end or the device, which belong to the machine.
 _SAVED_OPTIONS = (*FIXED_OPTIONS, *_RULE_OPTIONS, "online", "check_labels", "sync")
+_DISTILLATION_OPTIONS = ("gamma", "label_smoothing")  # the temperature belongs to the data
 
 
 class SavedTable(NamedTuple):
@@ -43,9 +50,15 @@ class SavedTable(NamedTuple):
     is_users_criterion: bool
 
 
-def options_of(criterion: SoftTargetLoss) -> dict[str, Any]:
+class SavedDistillation(NamedTuple):
+    options: dict[str, Any]
+    is_users_criterion: bool
+
+
+def options_of(criterion: Criterion) -> dict[str, Any]:
     """As JSON holds them."""
-    options = {name: getattr(criterion, name) for name in _SAVED_OPTIONS}
+    names = _SAVED_OPTIONS if isinstance(criterion, SoftTargetLoss) else _DISTILLATION_OPTIONS
+    options = {name: getattr(criterion, name) for name in names}
     return options | {"weight": None if criterion.weight is None else criterion.weight.tolist()}
 
 
@@ -76,10 +89,8 @@ def save_table(
     is_first = args.process_index == (0 if is_only else ranks[0])
     # No rank passes this before the earlier run's tables are gone.
     tables = gather_object([entry._asdict()] if is_first else [])
-    checkpoint.mkdir(parents=True, exist_ok=True)
-    if args.should_save:  # first, since a table without the list would be loaded unchecked
-        text = json.dumps({"format": _FORMAT, "tables": tables})
-        (checkpoint / _LIST).write_text(text, encoding="utf-8")
+    # First, since a table without the list would be loaded unchecked.
+    _write_list(trainer, checkpoint, tables=tables)
     if criterion.shard:
         state, group = {"criterion": criterion}, criterion.process_group
         state_dict_saver.save(state, checkpoint_id=checkpoint / name, process_group=group)
@@ -88,17 +99,34 @@ def save_table(
     trainer.accelerator.wait_for_everyone()  # Trainer goes on to delete older checkpoints
 
 
+def save_distillation(
+    trainer: Trainer, criterion: Criterion, checkpoint: Path, is_users_criterion: bool
+) -> None:
+    saved = SavedDistillation(options_of(criterion), is_users_criterion)
+    _write_list(trainer, checkpoint, tables=[], distillation=saved._asdict())
+
+
+def find_distillation(checkpoint: Path) -> SavedDistillation:
+    """A plain trainer's checkpoint has all the state that distillation needs."""
+    tables, distillation = _read_list(checkpoint)
+    if tables:
+        raise ValueError(
+            f"the run that wrote {checkpoint} kept a SoftTarget table, but this training set has a "
+            f"teacher's draws. {_TO_GO_ON}"
+        )
+    return distillation or SavedDistillation({}, False)
+
+
 def find_table(checkpoint: Path, criterion: SoftTargetLoss) -> SavedTable:
     """The table that this rank resumes with."""
-    if not (checkpoint / _LIST).is_file():
+    tables, distillation = _read_list(checkpoint)
+    if distillation:
+        raise ValueError(
+            f"the run that wrote {checkpoint} distilled, but this training set has no "
+            f"{DRAWS_COLUMN!r}. {_TO_GO_ON}"
+        )
+    if not tables:
         return _unlisted_table(checkpoint, criterion)
-    try:
-        listed = json.loads((checkpoint / _LIST).read_text(encoding="utf-8"))
-        if listed["format"] > _FORMAT:
-            raise RuntimeError(f"{checkpoint / _LIST} was written by a newer softtarget_ext")
-        tables = [SavedTable(**entry) for entry in listed["tables"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{checkpoint / _LIST} is damaged: {error!r}") from error
     if tables[0].ranks is None:
         return tables[0]
     by_rank = {rank: table for table in tables for rank in table.ranks or ()}
@@ -122,8 +150,7 @@ def check_table(saved: SavedTable, checkpoint: Path, fingerprint: Fingerprint) -
         raise ValueError(
             f"the SoftTarget table {path} was made for other tokens or labels, or for these in "
             f"another order (they differ in the {difference}): resume with the same training set, "
-            "shuffled and packed as before. To go on with other data, load the weights with "
-            "from_pretrained and call train() without resume_from_checkpoint"
+            f"shuffled and packed as before. {_TO_GO_ON}"
         )
 
 
@@ -149,6 +176,26 @@ def load_table(criterion: SoftTargetLoss, saved: SavedTable, checkpoint: Path) -
             )
         else:
             criterion.load_state_dict(load_file(path))
+
+
+def _write_list(trainer: Trainer, checkpoint: Path, **entries: Any) -> None:
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    if trainer.args.should_save:
+        (checkpoint / _LIST).write_text(json.dumps({"format": _FORMAT} | entries), encoding="utf-8")
+
+
+def _read_list(checkpoint: Path) -> tuple[list[SavedTable], SavedDistillation | None]:
+    if not (checkpoint / _LIST).is_file():
+        return [], None
+    try:
+        listed = json.loads((checkpoint / _LIST).read_text(encoding="utf-8"))
+        if listed["format"] > _FORMAT:
+            raise RuntimeError(f"{checkpoint / _LIST} was written by a newer softtarget_ext")
+        if not listed["tables"]:
+            return [], SavedDistillation(**listed["distillation"])
+        return [SavedTable(**entry) for entry in listed["tables"]], None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{checkpoint / _LIST} is damaged: {error!r}") from error
 
 
 def _unlisted_table(checkpoint: Path, criterion: SoftTargetLoss) -> SavedTable:

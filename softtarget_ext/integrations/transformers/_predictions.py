@@ -1,14 +1,16 @@
 """A model's predictions of a batch's labels, for a pass that does not train."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from ._loss import OutputLayer, as_rows, find_output_layer, run_without_loss
-from ._numbering import PROBABILITIES, ROWS, without
-from ._tasks import Task
+from ._head import OutputLayer
+from ._labels import Interception, LossArguments, as_rows, at_positions
+from ._numbering import NO_ROW, PROBABILITIES, ROWS, label_key, without
+from ._tasks import IGNORED, Task
 
 
 class Predictions(NamedTuple):
@@ -23,13 +25,11 @@ class Predictions(NamedTuple):
 class Predictor:
     """Runs ``model`` on batches that have ``ROWS``. Call it in evaluation mode.
 
-    With ``may_fuse``, a language model makes no logits, so that the caller can make few at a time.
+    Where it can, a language model makes no logits, so that the caller can make few at a time.
     """
 
-    def __init__(self, model: nn.Module, task: Task, may_fuse: bool = True) -> None:
-        self._model, self._task = model, task
-        self._seeks_layer = may_fuse and task.generates
-        self._layer: OutputLayer | None = None
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        self._model, self._task, self._layer = model, task, OutputLayer(model)
 
     def __call__(self, batch: Mapping[str, Any]) -> Predictions:
         if not self._task.labels_tokens:  # so a teacher needs no loss of its own
@@ -38,11 +38,65 @@ class Predictor:
                 outputs = outputs["logits"] if isinstance(outputs, Mapping) else outputs[0]
             labels, rows = batch["labels"].flatten(), batch[ROWS].flatten()
             return Predictions(as_rows(outputs), labels, rows, lambda logits: logits)
-        if self._seeks_layer:
-            self._layer, self._seeks_layer = find_output_layer(self._model, batch), False
-        layer = self._layer
-        with layer.left_out() if layer else contextlib.nullcontext([]) as hidden:
-            _, (call, *_) = run_without_loss(self._model, batch)
-        if layer and hidden:
-            return Predictions(hidden[0], call.target, call.samples, layer.logits)
-        return Predictions(call.logits, call.target, call.samples, lambda logits: logits)
+        calls: list[LossArguments] = []
+
+        def note(call: LossArguments) -> Tensor:
+            calls.append(call)
+            return call.logits.new_zeros(call.target.shape if call.reduction == "none" else ())
+
+        is_left_out = self._task.generates and not self._layer.obstacle(batch)
+        with self._layer.left_out() if is_left_out else contextlib.nullcontext([]) as heads:
+            Interception(batch, note).run(lambda inputs: self._model(**inputs))
+        logits, labels, positions = calls[0][:3]
+        if self._task is Task.CAUSAL and _predicts_its_inputs(batch, labels):
+            positions = positions.view(batch["labels"].shape).roll(-1, 1)
+            positions[:, -1] = -1
+            positions = positions.flatten()
+            labels = at_positions(labels, positions, IGNORED)
+        rows = at_positions(batch[ROWS].flatten(), positions, NO_ROW)
+        rows = rows.masked_fill(labels == IGNORED, NO_ROW)
+        if heads:
+            return Predictions(heads[0].hidden, labels, rows, heads[0].logits)
+        return Predictions(logits, labels, rows, lambda logits: logits)
+
+
+@contextlib.contextmanager
+def gathering_weights(model: nn.Module) -> Iterator[None]:
+    """Lets a model run that ZeRO 3 has partitioned, but that no DeepSpeed engine runs.
+
+    Its blocks are gathered one at a time, and the rest throughout. Enter it on every rank.
+    """
+    if not any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        yield
+        return
+    from deepspeed.zero import GatheredParameters
+
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    inner = {module for each in lists for block in each for module in block.modules()}
+    blocks = [block for each in lists if each not in inner for block in each]
+    rest = dict.fromkeys(
+        parameter
+        for module in model.modules()
+        if module not in inner
+        for parameter in module.parameters(recurse=False)
+    )
+    with GatheredParameters(list(rest)), contextlib.ExitStack() as hooks:
+        running = hooks.enter_context(contextlib.ExitStack())
+
+        def gather(block: nn.Module, _: Any) -> None:
+            own = [parameter for parameter in block.parameters() if parameter not in rest]
+            running.enter_context(GatheredParameters(own))
+
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(gather))
+            hooks.enter_context(block.register_forward_hook(lambda *_: running.close()))
+        yield
+
+
+def _predicts_its_inputs(batch: Mapping[str, Any], target: Tensor) -> bool:
+    """Whether the model, as BART's decoder does, has left it to its caller to shift the labels."""
+    labels, tokens = batch[label_key(batch)].flatten().to(target), batch.get("input_ids")
+    if tokens is None or tokens.numel() != len(labels) or label_key(batch) != "labels":
+        return False
+    is_input = (labels == tokens.flatten().to(target)) | (labels == IGNORED)
+    return torch.equal(labels, target) and bool(is_input.all())

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from transformers import Trainer, TrainingArguments
 from ..._data.refresh import batch_to_device, in_evaluation_mode
 from ..._module.loss import SoftTargetLoss
 from ..._warnings import warn
+from ._column import DRAWS_COLUMN
 from ._numbering import (
     NO_ROW,
     PROBABILITIES,
@@ -27,7 +28,7 @@ from ._numbering import (
     without,
 )
 from ._predictions import Predictor
-from ._tasks import IGNORED, Task, class_count
+from ._tasks import Task, class_count
 
 # A fine-tune is short. A language model's first predictions are already worth keeping, but a
 # classifier's new head predicts noise. docs/results.md has the measurements.
@@ -42,14 +43,15 @@ _ITEMS_TRIED_AS_FILLER = 1024
 _Value = TypeVar("_Value")
 
 
-def build_criterion(
+def build_table(
     trainer: Trainer, task: Task, num_samples: int, options: Mapping[str, Any]
 ) -> SoftTargetLoss:
     """``options`` are the constructor's."""
-    model: Any = trainer.model
-    classes = options.get("num_classes")
-    if classes is None:
-        classes = class_count(model, task, first_item(trainer, trainer.train_dataset))
+    if "temperature" in options:
+        raise ValueError(
+            f"a temperature is for distillation, but the training set has no {DRAWS_COLUMN!r}"
+        )
+    classes = classes_of(trainer, task, options)
     is_large = classes > _DRAWS and 4 * num_samples * classes > _LARGEST_DENSE_BYTES
     draws = _DRAWS if is_large or options.get("shard") else None
     defaults = _LANGUAGE_MODEL if task.generates else _CLASSIFIER
@@ -57,9 +59,13 @@ def build_criterion(
     return SoftTargetLoss(num_samples, classes, **settings | without(options, "num_classes"))
 
 
-def check_criterion(criterion: SoftTargetLoss, rows: int) -> None:
-    if criterion.reduction != "mean":
-        raise ValueError(f"criterion must have reduction='mean', got {criterion.reduction!r}")
+def classes_of(trainer: Trainer, task: Task, options: Mapping[str, Any]) -> int:
+    model: Any = trainer.model
+    given: int | None = options.get("num_classes")
+    return given or class_count(model, task, first_item(trainer, trainer.train_dataset))
+
+
+def check_size(criterion: SoftTargetLoss, rows: int) -> None:
     if criterion.num_classes == 1:
         raise ValueError(
             "SoftTarget does not support regression, which is what a model with one output "
@@ -70,10 +76,16 @@ def check_criterion(criterion: SoftTargetLoss, rows: int) -> None:
             f"the training set has {rows} labels, each of which needs a row, but the criterion has "
             f"num_samples={criterion.num_samples}: pass softtarget={{}} and the trainer sizes it"
         )
-    if criterion.ignore_index != IGNORED:
-        raise ValueError(
-            f"ignore_index must be {IGNORED}, as in Transformers, got {criterion.ignore_index}"
-        )
+
+
+def copy_of_state(criterion: SoftTargetLoss) -> dict[str, Tensor] | None:
+    """Off the accelerator where it can be. None for an empty table. Call it on every rank."""
+    if not most_visits(criterion):
+        return None
+    return {
+        key: tensor.clone() if isinstance(tensor, DTensor) else tensor.to("cpu", copy=True)
+        for key, tensor in criterion.state_dict().items()
+    }
 
 
 def check_it_can_act(criterion: SoftTargetLoss, epochs: int, may_be_short: bool) -> None:
@@ -128,14 +140,17 @@ def from_each_rank(criterion: SoftTargetLoss, value: _Value) -> list[_Value]:
 
 def fill_table(
     criterion: SoftTargetLoss,
+    criterion_for: Callable[[int], Any],
     model: nn.Module,
     dataset: Any,
     collator: Collator,
     task: Task,
     args: TrainingArguments,
-    may_fuse: bool,
 ) -> None:
-    """Observe each item's predictions and labels once. Ranks share the work."""
+    """Observe each item's predictions and labels once. Ranks share the work.
+
+    ``criterion_for`` gives ``criterion``, or its successor for another number of classes.
+    """
     ranks = len(ranks_sharing(criterion))
     rank = dist.get_rank(criterion.process_group) if ranks > 1 else 0
     size = args.per_device_eval_batch_size
@@ -150,15 +165,18 @@ def fill_table(
     device = next(model.parameters(), torch.empty(0, device=args.device)).device
 
     def observe_all() -> None:
-        predict = Predictor(model, task, may_fuse)
+        predict = Predictor(model, task)
         for batch in tqdm(loader, "Filling the table", disable=is_silent):
             rows, labels, index, to_logits = predict(batch_to_device(batch, device))
-            kept = (index != NO_ROW).nonzero()[:, 0]
-            for chunk in _chunks(kept, criterion, ranks, args.device):
+            kept, fitted = (
+                (index != NO_ROW).nonzero()[:, 0],
+                criterion_for(to_logits(rows[:0]).shape[1]),
+            )
+            for chunk in _chunks(kept, fitted, ranks, args.device):
                 logits = to_logits(rows[chunk]).to(args.device)
                 # Probabilities have no one label for the table to check.
                 target = None if PROBABILITIES in batch else labels[chunk].to(args.device)
-                criterion.observe(logits, index[chunk].to(args.device), target)
+                fitted.observe(logits, index[chunk].to(args.device), target)
 
     with keeping_random_state(args.device):
         in_evaluation_mode(model, observe_all)

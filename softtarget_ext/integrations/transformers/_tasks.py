@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
@@ -62,11 +62,16 @@ def task_of(model: nn.Module, item: Any) -> Task:
 
 
 def class_count(model: nn.Module, task: Task, item: Any) -> int:
+    """As far as it shows without running the model."""
     base = base_model(model)
     config: Any = getattr(base, "config", None)
     if task.generates:
-        count = getattr(output_head(base), "out_features", None)
-        count = count or getattr(config.get_text_config(decoder=True), "vocab_size", None)
+        # Not out_features, which PEFT may get wrong. A quantised weight may be packed.
+        weight = getattr(output_head(base), "weight", None)
+        shape = getattr(weight, "ds_shape", getattr(weight, "shape", ()))  # under ZeRO 3
+        is_plain = isinstance(weight, Tensor) and weight.is_floating_point() and len(shape) == 2
+        text_config = config.get_text_config(decoder=True)
+        count = shape[0] if is_plain else getattr(text_config, "vocab_size", None)
     elif _is_named(base, "ForMultipleChoice"):
         count = len(item["input_ids"]) if "input_ids" in item else None
     else:
