@@ -4,6 +4,7 @@ A collator may pad, join, truncate and mask. Each such layout is tried, and is t
 puts the items' tokens, and the labels that the draws were made for, where the batch has them.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,14 +39,15 @@ def token_key(task: Task) -> str:
 
 def joined(lists: Sequence[Any], lengths: Integers) -> Integers | None:
     """The items' tokens one after another, if they have one for each position."""
-    if [length_of(each) or 0 for each in lists] != lengths.tolist() or not lengths.any():
+    own = [length_of(each) or 0 for each in lists]
+    if own != lengths.tolist() or not any(own):
         return None
-    return np.concatenate([np.asarray(each, np.int64) for each in lists if length_of(each)])
+    return np.concatenate([np.asarray(each, np.int64) for each in itertools.compress(lists, own)])
 
 
 def length_of(value: Any) -> int | None:
     """None for what is no list of tokens, such as text that the collator will tokenise."""
-    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    is_list = getattr(value, "ndim", 0) == 1 or isinstance(value, list | tuple)
     return len(value) if is_list else None
 
 
@@ -84,11 +86,10 @@ def find_positions(
     wanted = labels.ravel()[places]
     tokens = _like(batch.get(token_key(task)), labels) if stored.tokens is not None else None
     mask = _like(batch.get("attention_mask"), labels) if task is not Task.SEQ2SEQ else None
-    misfit = None
+    misfit, shift = None, int(key == "shift_labels")  # such a label lies one place early
     for layout in _layouts(labels.shape, mask, entries.lengths) if len(entries.counts) else ():
-        # A label that the collator has shifted lies beside the token before its own.
-        positions = layout[places] + (key == "shift_labels")
-        if (layout[places] == NO_POSITION).any() or positions.max() >= len(entries.counts):
+        positions = layout[places] + shift
+        if positions.min() < shift or positions.max() >= len(entries.counts):
             continue
         if stored.tokens is not None and tokens is not None:
             is_other = (tokens.ravel() != stored.tokens[layout]) & (layout != NO_POSITION)
@@ -104,7 +105,7 @@ def _layouts(
     shape: tuple[int, ...], mask: Integers | None, lengths: Integers
 ) -> Iterator[Integers]:
     """For each place in a batch, the position that may be there. The likeliest come first."""
-    everything = np.ones(shape, bool)
+    everything = np.ones(shape, bool)  # an item may bring padding of its own
     for is_real in [everything] if mask is None else [mask != 0, everything]:
         real = np.flatnonzero(is_real)
         # How many places and positions each run has: an item in each row, or all of them joined.
@@ -112,13 +113,22 @@ def _layouts(
         if len(lengths) > 1 and (shape[0] == 1 or len(real) == lengths.sum()):
             runs.append((np.array([len(real)]), lengths.sum(keepdims=True)))
         for widths, sizes in runs:
-            within = np.arange(len(real)) - offsets_of(widths)[:-1].repeat(widths)
-            starts, limits = offsets_of(sizes)[:-1].repeat(widths), sizes.repeat(widths)
-            for shifts in (np.zeros_like(sizes), sizes - widths):  # they start together, or end so
-                own = within + shifts.repeat(widths)
+            for positions in _fits(widths, sizes):
                 layout = np.full(is_real.size, NO_POSITION)
-                layout[real] = np.where((own >= 0) & (own < limits), starts + own, NO_POSITION)
+                layout[real] = positions
                 yield layout
+
+
+def _fits(widths: Integers, sizes: Integers) -> Iterator[Integers]:
+    """Runs of positions laid over runs of places, so that they start together, or end so."""
+    places = np.arange(widths.sum())
+    if (widths == sizes).all():
+        yield places
+        return
+    within = places - offsets_of(widths)[:-1].repeat(widths)
+    starts, limits = offsets_of(sizes)[:-1].repeat(widths), sizes.repeat(widths)
+    for own in (within, within + (sizes - widths).repeat(widths)):
+        yield np.where((own >= 0) & (own < limits), starts + own, NO_POSITION)
 
 
 def _misfit(wanted: Integers, positions: Integers, entries: Entries, task: Task) -> Misfit | None:
@@ -132,7 +142,7 @@ def _misfit(wanted: Integers, positions: Integers, entries: Entries, task: Task)
                 f"but the draws there were made for the label {labels[at]}"
             )
     missing = positions[is_empty]
-    if task is Task.CAUSAL:  # no teacher can predict an item's first token
+    if len(missing) and task is Task.CAUSAL:  # no teacher can predict an item's first token
         missing = np.setdiff1d(missing, offsets_of(entries.lengths))
     if len(missing):
         return Misfit(

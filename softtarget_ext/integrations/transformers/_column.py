@@ -105,7 +105,8 @@ def read_entries(items: pa.Table) -> Entries:
 def read_column(items: pa.Table, name: str) -> pa.Array:
     """One of the two columns in its own type, which files and formats may have widened."""
     try:
-        return items[name].combine_chunks().cast(_TYPES[name])
+        column = items[name].combine_chunks()
+        return column if column.type == _TYPES[name] else column.cast(_TYPES[name])
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
         raise _malformed(name, error) from error
 
@@ -124,8 +125,8 @@ def to_table(items: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 def lengths_of(lists: pa.Array) -> Integers:
     """0 for a null."""
-    lengths: Integers = lists.value_lengths().fill_null(0).to_numpy().astype(np.int64)
-    return lengths
+    lengths = lists.value_lengths()
+    return np.array(lengths.fill_null(0) if lengths.null_count else lengths, np.int64)
 
 
 def offsets_of(lengths: Integers) -> Integers:

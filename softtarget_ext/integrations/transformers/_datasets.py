@@ -8,79 +8,77 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import torch
-from datasets.formatting import get_formatter
+from datasets.formatting import format_table, get_formatter
 from torch.utils.data import Dataset, IterableDataset
 
 from ..._data.dataset import fetch_separate_items, is_map_style
-from ._column import COLUMNS, DRAWS_COLUMN, INFO_COLUMN, to_table
+from ._column import COLUMNS, DRAWS_COLUMN, INFO_COLUMN, Integers, lengths_of, offsets_of, to_table
 from ._numbering import keeping_random_state
 
 Columns = Collection[str] | None  # those to keep, or None for all
 
 
-class Item(NamedTuple):
-    inputs: Any  # what the user's collator sees
-    teacher: Any  # has the teacher's columns: a table of one row, or the item as it came
-    number: int | None  # None in a stream
+_TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask")
 
 
-class Items(Dataset[Item]):
-    """A map-style training set as the loader reads it. The user's is under ``dataset``."""
+class Items(NamedTuple):
+    inputs: list[Any]  # what the user's collator sees
+    teacher: pa.Table  # has the teacher's columns
+    numbers: Sequence[int | None]  # None in a stream
 
-    def __init__(self, dataset: Any, keep: Columns) -> None:
-        self.dataset, self._keep = dataset, keep
-        if isinstance(dataset, datasets.Dataset):
-            self._inputs = dataset.select_columns(_kept(dataset.column_names, keep))
-            self._tables = dataset.select_columns(_teachers(dataset.column_names))
-            self._tables.set_format("arrow")
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, number: int) -> Item:
-        return self.__getitems__([number])[0]
-
-    def __getitems__(self, numbers: Sequence[int]) -> list[Item]:
-        if not isinstance(self.dataset, datasets.Dataset):
-            reason = "draws cannot be matched to a batch that is already collated or filtered"
-            teachers = fetch_separate_items(self.dataset, numbers, reason)
-            inputs = [_inputs(item, self._keep) for item in teachers]
-        else:
-            table = self._tables[numbers]
-            teachers = [table.slice(at, 1) for at in range(len(numbers))]
-            has_inputs = self._inputs.column_names
-            inputs = self._inputs.__getitems__(numbers) if has_inputs else [{} for _ in numbers]
-        return list(map(Item, inputs, teachers, numbers))
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
+    def one(self, at: int) -> "Items":
+        return Items([self.inputs[at]], self.teacher.slice(at, 1), [self.numbers[at]])
 
 
 class Reader:
-    """Turns what the loader reads from ``loader_dataset`` into ``Item``."""
+    """Turns what a loader takes from ``loader_dataset`` into ``Items``.
 
-    def __init__(self, dataset: Any, keep: Columns) -> None:
-        self._keep = keep
+    With ``as_arrays``, tokens that are stored in Arrow come as NumPy arrays in place of lists.
+    """
+
+    def __init__(self, dataset: Any, keep: Columns, as_arrays: bool) -> None:
+        self._keep, self._format = keep, format_of(dataset)
+        self._as_arrays = as_arrays and self._format["type"] is None
+        if isinstance(dataset, datasets.Dataset) or is_arrow_stream(dataset):
+            options = self._format["format_kwargs"] | {"features": dataset.features}
+            self._formatter = get_formatter(self._format["type"], **options)
+            dataset = dataset.with_format("arrow")
         # A stream is not wrapped, or Accelerate could not divide its files between the ranks.
-        self.loader_dataset = Items(dataset, keep) if is_map_style(dataset) else dataset
-        if is_arrow_stream(dataset):
-            self._formatter = get_formatter(format_type(dataset), features=dataset.features)
-            self.loader_dataset = dataset.with_format("arrow")
+        self.loader_dataset = _NumberedDataset(dataset) if is_map_style(dataset) else dataset
 
-    def __call__(self, loaded: Any) -> Item:
-        if isinstance(loaded, Item):
-            return loaded
-        if not isinstance(loaded, pa.Table):
-            return Item(_inputs(loaded, self._keep), loaded, None)
-        names = loaded.column_names
-        inputs = self._formatter.format_row(loaded.select(_kept(names, self._keep)))
-        return Item(inputs, loaded.select(_teachers(names)), None)
+    def __call__(self, loaded: Sequence[Any]) -> Items:
+        numbers: Sequence[int | None] = [None] * len(loaded)
+        if isinstance(loaded[0], _Numbered):
+            loaded, numbers = zip(*loaded, strict=True)
+        if not isinstance(loaded[0], pa.Table):
+            table = to_table([item if isinstance(item, Mapping) else {} for item in loaded])
+            return Items([_inputs(item, self._keep) for item in loaded], table, numbers)
+        table = pa.concat_tables(loaded, promote_options="permissive")
+        return Items(self._formatted(table), table, numbers)
 
-    def first(self, count: int) -> list[Item]:
-        return list(map(self, itertools.islice(_each(self.loader_dataset), count)))
+    def at(self, numbers: Sequence[int]) -> Items:
+        return self(self.loader_dataset.__getitems__(numbers))
+
+    def first(self, count: int) -> Iterator[Items]:
+        return (self([item]) for item in itertools.islice(_each(self.loader_dataset), count))
+
+    def _formatted(self, table: pa.Table) -> list[dict[str, Any]]:
+        """The inputs, as the data set would give them."""
+        names, columns = _kept(table.column_names, self._keep), {}
+        if self._as_arrays:
+            columns = {
+                name: _arrays(table[name].combine_chunks())
+                for name in names
+                if name in _TOKEN_COLUMNS and _is_tokens(table[name])
+            }
+        if others := [name for name in names if name not in columns]:
+            shown = self._format["columns"] and [n for n in others if n in self._format["columns"]]
+            options = self._formatter, shown, self._format["output_all_columns"]
+            columns |= format_table(table.select(others), slice(None), *options)
+        return [{name: each[at] for name, each in columns.items()} for at in range(len(table))]
 
 
 def has_draws(dataset: Any) -> bool:
@@ -123,16 +121,9 @@ def check_columns(names: Collection[str]) -> None:
         )
 
 
-def teacher_table(items: Sequence[Item]) -> pa.Table:
-    teachers = [item.teacher for item in items]
-    if isinstance(teachers[0], pa.Table):
-        return pa.concat_tables(teachers, promote_options="permissive")
-    return to_table([each if isinstance(each, Mapping) else {} for each in teachers])
-
-
 def is_empty(item: Any) -> bool:
     """As a placeholder for what could not be read is."""
-    return all(each is None for each in (item.values() if isinstance(item, Mapping) else [item]))
+    return item is None or (isinstance(item, Mapping) and all(v is None for v in item.values()))
 
 
 def is_arrow_stream(dataset: Any) -> bool:
@@ -140,10 +131,42 @@ def is_arrow_stream(dataset: Any) -> bool:
     return isinstance(dataset, datasets.IterableDataset) and bool(dataset._ex_iterable.iter_arrow)
 
 
-def format_type(dataset: Any) -> Any:
+def format_of(dataset: Any) -> dict[str, Any]:
+    """As ``Dataset.format``, for any data set."""
     if isinstance(dataset, datasets.Dataset):
-        return dataset.format["type"]
-    return dataset._formatting and dataset._formatting.format_type
+        return dict(dataset.format)
+    is_formatted = isinstance(dataset, datasets.IterableDataset) and dataset._formatting
+    kind = dataset._formatting.format_type if is_formatted else None
+    return {"type": kind, "format_kwargs": {}, "columns": None, "output_all_columns": False}
+
+
+class _Numbered(NamedTuple):
+    item: Any  # a table of one row, if the data set is Arrow
+    number: int
+
+
+class _NumberedDataset(Dataset[_Numbered]):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, number: int) -> _Numbered:
+        return self.__getitems__([number])[0]
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[_Numbered]:
+        if isinstance(self.dataset, datasets.Dataset):
+            table = self.dataset[numbers]
+            items = [table.slice(at, 1) for at in range(len(table))]
+        else:
+            reason = "draws cannot be matched to a batch that is already collated or filtered"
+            items = fetch_separate_items(self.dataset, numbers, reason)
+        return list(map(_Numbered, items, numbers))
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
 
 
 class _ItemsWithoutDraws(Dataset[Any]):
@@ -163,6 +186,16 @@ class _StreamWithoutDraws(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return (_inputs(item, None) for item in self.dataset)
+
+
+def _is_tokens(column: pa.ChunkedArray) -> bool:
+    is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return is_list and pa.types.is_integer(column.type.value_type) and not column.null_count
+
+
+def _arrays(lists: pa.Array) -> list[Integers]:
+    values = lists.flatten().to_numpy().astype(np.int64)  # as torch.tensor would make of a list
+    return [values[a:b] for a, b in itertools.pairwise(offsets_of(lengths_of(lists)).tolist())]
 
 
 def _each(dataset: Any) -> Iterator[Any]:

@@ -1,7 +1,8 @@
 """Brings a teacher's stored draws into the trainer's batches, and refuses those that do not fit."""
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import datasets
@@ -9,12 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import default_data_collator
 
 from ..._operands import MAX_DRAWS
 from . import _alignment, _datasets
 from ._alignment import Misfit, Stored, joined, length_of, token_key
 from ._column import DRAWS_COLUMN, NO_TEACHER, Entries, Integers, offsets_of, read_entries
-from ._datasets import Columns, Item, has_draws, without_draws
+from ._datasets import Columns, Items, Reader, has_draws, without_draws
 from ._numbering import (
     Collator,
     Numbering,
@@ -58,23 +60,25 @@ class DrawsCollator:
         _datasets.check_columns(_datasets.column_names(dataset))
         self.temperature: float | None = None
         self._collating, self._task, self._num_classes = Numbering(collator), task, num_classes
-        self._reader = _datasets.Reader(dataset, keep)
+        self._reader = Reader(dataset, keep, as_arrays=_takes_arrays(collator))
         self._width = 1  # a common multiple of the numbers of draws so far
+        self._are_draws_checked = False
         with keeping_random_state(_CPU):
             if isinstance(dataset, datasets.Dataset | list | tuple):
                 self._scan(dataset)
             else:
                 for item in self._reader.first(_FIRST_ITEMS):
                     self._collate_alone(item)
+        self._are_draws_checked = isinstance(dataset, datasets.Dataset)  # which cannot change
 
     def loader_dataset(self) -> Any:
         """The training set, with the items that this collator takes."""
         return self._reader.loader_dataset
 
     def __call__(self, loaded: list[Any]) -> dict[str, Any]:
-        items = list(map(self._reader, loaded))
+        items = self._reader(loaded)
         stored = self._read(items)  # first, since a collator may edit its items' lists
-        batch, is_predicted = self._labelled(self._collating._collate([i.inputs for i in items]))
+        batch, is_predicted = self._labelled(self._collating._collate(items.inputs))
         positions = _alignment.find_positions(batch, is_predicted, stored, self._task)
         if isinstance(positions, Misfit):
             labels = batch[label_key(batch)][is_predicted]
@@ -82,24 +86,25 @@ class DrawsCollator:
         draws = _gather(stored.entries, positions, is_predicted.numpy(force=True), self._width)
         return batch | {DRAWS: torch.from_numpy(draws)}
 
-    def _read(self, items: Sequence[Item]) -> Stored:
-        entries = read_entries(_datasets.teacher_table(items))
+    def _read(self, items: Items) -> Stored:
+        entries = read_entries(items.teacher)
         lengths = [
-            (0 if is_null else None) if _datasets.is_empty(item.inputs) else self._length(item)
-            for item, is_null in zip(items, entries.is_null, strict=True)
+            (0 if is_null else None) if _datasets.is_empty(item) else self._length(item)
+            for item, is_null in zip(items.inputs, entries.is_null.tolist(), strict=True)
         ]
-        _alignment.check_lengths(entries, lengths, [item.number for item in items])
-        self._check_teacher(entries)
-        self._check_draws(entries)
+        _alignment.check_lengths(entries, lengths, items.numbers)
+        if not self._are_draws_checked:
+            self._check_teacher(entries)
+            self._check_draws(entries)
         if not self._task.labels_tokens:
             return Stored(entries, None)
-        tokens = [_get(item, token_key(self._task)) for item in items]
+        tokens = [_get(item, token_key(self._task)) for item in items.inputs]
         return Stored(entries, joined(tokens, entries.lengths))
 
-    def _length(self, item: Item) -> int | None:
+    def _length(self, item: Any) -> int | None:
         return length_of(self._own_labels(item)) if self._task.labels_tokens else 1
 
-    def _own_labels(self, item: Item) -> Any:
+    def _own_labels(self, item: Any) -> Any:
         """What a collator is likely to make the item's labels of, with one for each position."""
         if self._task.labels_tokens:
             return _get(item, "labels", token_key(self._task))
@@ -113,23 +118,22 @@ class DrawsCollator:
         batch = with_class_numbers(batch)
         return batch, batch["labels"] != IGNORED
 
-    def _collate_alone(self, item: Item) -> tuple[list[int], Integers]:
+    def _collate_alone(self, item: Items) -> tuple[list[int], Integers]:
         """The labels that are predicted, and their positions. Refuses an item that is wrong."""
-        stored = self._read([item])
-        if (batch := self._collating._collate_alone(item.inputs)) is None:
+        stored = self._read(item)
+        if (batch := self._collating._collate_alone(item.inputs[0])) is None:
             return [], np.zeros(0, np.int64)
         batch, is_predicted = self._labelled(batch)
         positions = _alignment.find_positions(batch, is_predicted, stored, self._task)
         if isinstance(positions, Misfit):
-            raise _alignment.out_of_line(item.number, positions.cause)
+            raise _alignment.out_of_line(item.numbers[0], positions.cause)
         return batch[label_key(batch)][is_predicted].tolist(), positions
 
-    def _positions_one_by_one(
-        self, items: Sequence[Item], labels: Tensor, entries: Entries
-    ) -> Integers:
+    def _positions_one_by_one(self, items: Items, labels: Tensor, entries: Entries) -> Integers:
         """For a collator that drops placeholders, or has a layout of its own."""
         with keeping_random_state(_CPU):
-            own, positions = zip(*map(self._collate_alone, items), strict=True)
+            alone = [self._collate_alone(items.one(at)) for at in range(len(items.inputs))]
+        own, positions = zip(*alone, strict=True)
         if [label for each in own for label in each] != labels.tolist():
             raise ValueError(
                 f"{DRAWS_COLUMN!r} does not line up with the batch, whose labels are not those of "
@@ -143,17 +147,17 @@ class DrawsCollator:
         """Reads no inputs but tokens, so that no image is decoded and no transform is run."""
         names = {"labels", "label", "input_ids"}
         if isinstance(dataset, datasets.Dataset):
-            names = set() if _datasets.format_type(dataset) == "custom" else names
+            names = set() if dataset.format["type"] == "custom" else names
             dataset = dataset.with_format(None)
-        scanned, has_teacher = _datasets.Items(dataset, names), False
+        scanned, has_teacher = Reader(dataset, names, as_arrays=True), False
         starts = range(0, len(dataset), _ITEMS_PER_SCAN)
         for start in datasets.utils.tqdm(starts, desc="Checking the draws", delay=2):
-            items = scanned.__getitems__(range(len(dataset))[start : start + _ITEMS_PER_SCAN])
+            items = scanned.at(range(len(dataset))[start : start + _ITEMS_PER_SCAN])
             entries = self._read(items).entries
             has_teacher = has_teacher or bool((entries.draws != NO_TEACHER).any())
-            suspects = _suspects(entries, [self._own_labels(item) for item in items])
+            suspects = _suspects(entries, [self._own_labels(item) for item in items.inputs])
             for at in sorted(suspects | ({0} if start == 0 else set())):
-                self._collate_alone(self.loader_dataset()[start + at])
+                self._collate_alone(self._reader.at([start + at]))
         if not has_teacher:
             raise ValueError(f"no label of the training set has any draws in {DRAWS_COLUMN!r}")
 
@@ -187,14 +191,12 @@ class DrawsCollator:
                 f"common multiple of at most {MAX_DRAWS}: capture every part with the same number"
             )
         self._width = math.lcm(*widths)
-        least, greatest = draws.min(), draws.max()
-        if least == NO_TEACHER:  # which must fill its entry
-            is_untaught = draws[offsets_of(counts)[:-1]] == NO_TEACHER
-            if np.array_equal(draws == NO_TEACHER, is_untaught.repeat(counts)):
-                least = 0
-        if least < 0 or greatest >= self._num_classes:
+        greatest, negative = draws.max(), np.flatnonzero(draws < 0)
+        untaught = counts[draws[offsets_of(counts)[:-1]] == NO_TEACHER].sum()
+        is_whole = len(negative) == untaught and (draws[negative] == NO_TEACHER).all()
+        if greatest >= self._num_classes or not is_whole:  # NO_TEACHER must fill its entry
             raise ValueError(
-                f"{DRAWS_COLUMN!r} has the class {least if least < 0 else greatest}, "
+                f"{DRAWS_COLUMN!r} has the class {greatest if is_whole else draws.min()}, "
                 f"which is outside the student's {self._num_classes} classes"
             )
 
@@ -225,13 +227,22 @@ def _gather(
         counts = entries.counts[is_drawn]
         draws = draws.repeat((width // counts).repeat(counts))
     rows = np.full(is_predicted.shape, -1)
-    rows[is_predicted] = np.where(is_drawn, is_drawn.cumsum() - 1, -1)[positions]
+    rows[is_predicted] = (is_drawn.cumsum() * is_drawn - 1)[positions]
     gathered: NDArray[Any] = draws.reshape(-1, width).take(rows, 0)
     gathered[rows < 0] = NO_TEACHER
     return gathered
 
 
-def _get(item: Item, *names: str) -> Any:
+def _get(item: Any, *names: str) -> Any:
     """The first of these inputs that the item has."""
-    inputs = item.inputs if isinstance(item.inputs, Mapping) else {}
-    return next((inputs[name] for name in names if inputs.get(name) is not None), None)
+    for name in names if hasattr(item, "get") else ():
+        if (value := item.get(name)) is not None:
+            return value
+    return None
+
+
+def _takes_arrays(collator: Collator) -> bool:
+    """These two make the same batch of arrays as of lists, in a fraction of the time."""
+    trl = sys.modules.get("trl.trainer.sft_trainer")  # it is optional, and slow to import
+    is_trls = trl is not None and type(collator) is trl.DataCollatorForLanguageModeling
+    return is_trls or collator is default_data_collator

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ._alignment import check_lengths
 from ._column import COLUMNS, Integers, lengths_of, offsets_of, read_column, read_entries, to_lists
-from ._datasets import check_columns, column_names, format_type, is_arrow_stream, without_draws
+from ._datasets import check_columns, column_names, format_of, is_arrow_stream, without_draws
 from ._tasks import IGNORED
 
 _COMPARED_ITEMS = 32
@@ -83,7 +83,7 @@ def _prepared(dataset: Any, names: Sequence[str], args: Any) -> Any:
         prepared = pack_dataset(prepared, args.max_length, args.packing_strategy, options)
     if args.shuffle_dataset:
         prepared = prepared.shuffle(seed=args.seed)
-    return prepared.with_format(format_type(dataset))
+    return prepared.with_format(format_of(dataset)["type"])
 
 
 def _masks(names: Sequence[str], args: Any) -> list[str]:
