@@ -306,6 +306,24 @@ def test_loader_workers(tmp_path, form):
     assert_named(loader, predicted(new_items()))
 
 
+@pytest.mark.parametrize("collator", [PADDED, hf.default_data_collator])
+def test_collators_that_are_given_arrays_make_the_same_batch(collator):
+    items = [{"input_ids": ids[:2], "labels": ids[:2], "attention_mask": [1, 1]} for ids in TOKENS]
+    dataset = named(items).cast_column("input_ids", datasets.List(datasets.Value("int32")))
+    (batch,) = load(dataset, collator, batch_size=len(items))
+    del batch[DRAWS]
+    torch.testing.assert_close(batch, collator(items))
+
+
+def test_a_stream_without_its_draws_keeps_its_length():
+    class Sized(Stream):
+        def __len__(self):
+            return len(self.items)
+
+    assert len(without_draws(Sized(TOKENS))) == len(TOKENS)
+    assert not hasattr(without_draws(Stream(TOKENS)), "__len__")
+
+
 def test_a_students_vocabulary_may_be_padded_wider():
     assert_named(load(named(new_items(), num_classes=70), PADDED), predicted(new_items()))
     with pytest.raises(ValueError, match="had 80 classes, but the student has 128256"):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ._numbering import _as_python
+from ._numbering import as_python
 from ._tasks import IGNORED
 
 DRAWS_COLUMN = "teacher_draws"  # an entry is the draws for predicting that label, or empty
@@ -147,7 +147,7 @@ def _plain(entries: Any) -> Any:
     if entries is None:
         return None
     # A list is left whole, or there would be a call for each draw.
-    return [entry if isinstance(entry, list) else _as_python(entry) for entry in entries]
+    return [entry if isinstance(entry, list) else as_python(entry) for entry in entries]
 
 
 def _whole(values: pa.Array, name: str) -> pa.Array:

@@ -4,7 +4,7 @@ Those columns stay in Arrow wherever the data set has them there: Python lists o
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import datasets
@@ -92,7 +92,8 @@ def without_draws(dataset: Any) -> Any:
         return type(dataset)({name: without_draws(each) for name, each in dataset.items()})
     is_datasets = isinstance(dataset, datasets.Dataset | datasets.IterableDataset)
     if isinstance(dataset, IterableDataset) and not is_datasets:
-        return _StreamWithoutDraws(dataset)  # opening it to look could use it up
+        kind = _SizedStreamWithoutDraws if isinstance(dataset, Sized) else _StreamWithoutDraws
+        return kind(dataset)  # opening it to look could use it up
     if not has_draws(dataset):
         return dataset
     if is_datasets:
@@ -186,6 +187,11 @@ class _StreamWithoutDraws(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return (_inputs(item, None) for item in self.dataset)
+
+
+class _SizedStreamWithoutDraws(_StreamWithoutDraws):
+    def __len__(self) -> int:
+        return len(self.dataset)
 
 
 def _is_tokens(column: pa.ChunkedArray) -> bool:

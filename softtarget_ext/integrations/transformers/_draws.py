@@ -19,8 +19,9 @@ from ._column import DRAWS_COLUMN, NO_TEACHER, Entries, Integers, offsets_of, re
 from ._datasets import Columns, Items, Reader, has_draws, without_draws
 from ._numbering import (
     Collator,
-    Numbering,
-    TokenNumbering,
+    collate,
+    collate_alone,
+    is_predicted,
     keeping_random_state,
     label_key,
     with_class_numbers,
@@ -59,7 +60,7 @@ class DrawsCollator:
     ) -> None:
         _datasets.check_columns(_datasets.column_names(dataset))
         self.temperature: float | None = None
-        self._collating, self._task, self._num_classes = Numbering(collator), task, num_classes
+        self._collator, self._task, self._num_classes = collator, task, num_classes
         self._reader = Reader(dataset, keep, as_arrays=_takes_arrays(collator))
         self._width = 1  # a common multiple of the numbers of draws so far
         self._are_draws_checked = False
@@ -78,12 +79,12 @@ class DrawsCollator:
     def __call__(self, loaded: list[Any]) -> dict[str, Any]:
         items = self._reader(loaded)
         stored = self._read(items)  # first, since a collator may edit its items' lists
-        batch, is_predicted = self._labelled(self._collating._collate(items.inputs))
-        positions = _alignment.find_positions(batch, is_predicted, stored, self._task)
+        batch, predicted = self._labelled(collate(self._collator, items.inputs))
+        positions = _alignment.find_positions(batch, predicted, stored, self._task)
         if isinstance(positions, Misfit):
-            labels = batch[label_key(batch)][is_predicted]
+            labels = batch[label_key(batch)][predicted]
             positions = self._positions_one_by_one(items, labels, stored.entries)
-        draws = _gather(stored.entries, positions, is_predicted.numpy(force=True), self._width)
+        draws = _gather(stored.entries, positions, predicted.numpy(force=True), self._width)
         return batch | {DRAWS: torch.from_numpy(draws)}
 
     def _read(self, items: Items) -> Stored:
@@ -114,20 +115,20 @@ class DrawsCollator:
     def _labelled(self, batch: dict[str, Any]) -> tuple[dict[str, Any], Tensor]:
         """The batch as the loss takes it, and which of its labels are predicted."""
         if self._task.labels_tokens:
-            return batch, TokenNumbering._has_row(self, batch)  # type: ignore[arg-type]
+            return batch, is_predicted(batch, self._task)
         batch = with_class_numbers(batch)
         return batch, batch["labels"] != IGNORED
 
     def _collate_alone(self, item: Items) -> tuple[list[int], Integers]:
         """The labels that are predicted, and their positions. Refuses an item that is wrong."""
         stored = self._read(item)
-        if (batch := self._collating._collate_alone(item.inputs[0])) is None:
+        if (batch := collate_alone(self._collator, item.inputs[0])) is None:
             return [], np.zeros(0, np.int64)
-        batch, is_predicted = self._labelled(batch)
-        positions = _alignment.find_positions(batch, is_predicted, stored, self._task)
+        batch, predicted = self._labelled(batch)
+        positions = _alignment.find_positions(batch, predicted, stored, self._task)
         if isinstance(positions, Misfit):
             raise _alignment.out_of_line(item.numbers[0], positions.cause)
-        return batch[label_key(batch)][is_predicted].tolist(), positions
+        return batch[label_key(batch)][predicted].tolist(), positions
 
     def _positions_one_by_one(self, items: Items, labels: Tensor, entries: Entries) -> Integers:
         """For a collator that drops placeholders, or has a layout of its own."""
@@ -217,17 +218,17 @@ def _suspects(entries: Entries, own_labels: Sequence[Any]) -> set[int]:
 
 
 def _gather(
-    entries: Entries, positions: Integers, is_predicted: NDArray[np.bool_], width: int
+    entries: Entries, positions: Integers, predicted: NDArray[np.bool_], width: int
 ) -> NDArray[np.int32]:
     """``width`` draws for each place. Fewer are repeated, which keeps each class's share."""
     if not len(draws := entries.draws):
-        return np.full((*is_predicted.shape, width), NO_TEACHER, np.int32)
+        return np.full((*predicted.shape, width), NO_TEACHER, np.int32)
     is_drawn = entries.counts > 0
     if len(draws) != is_drawn.sum() * width:
         counts = entries.counts[is_drawn]
         draws = draws.repeat((width // counts).repeat(counts))
-    rows = np.full(is_predicted.shape, -1)
-    rows[is_predicted] = (is_drawn.cumsum() * is_drawn - 1)[positions]
+    rows = np.full(predicted.shape, -1)
+    rows[predicted] = (is_drawn.cumsum() * is_drawn - 1)[positions]
     gathered: NDArray[Any] = draws.reshape(-1, width).take(rows, 0)
     gathered[rows < 0] = NO_TEACHER
     return gathered

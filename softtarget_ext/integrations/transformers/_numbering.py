@@ -65,43 +65,25 @@ class Numbering:
         with keeping_random_state(_CPU):
             for position in np.unique(positions).tolist():
                 item = dataset[position]
-                if (batch := self._collate_alone(item)) is None:
+                if (batch := collate_alone(self._collator, item)) is None:
                     continue
                 sample = self._sample_of(batch, position)
                 labels = with_class_numbers(batch)["labels"]
                 facts[f"label of sample {sample}"] = f"{_checksum(labels):08x}"
                 if is_stored and isinstance(item, Mapping) and "input_ids" in item:
-                    tokens = repr(_as_python(item["input_ids"])).encode()
+                    tokens = repr(as_python(item["input_ids"])).encode()
                     facts[f"tokens of sample {sample}"] = f"{zlib.crc32(tokens):08x}"
         return facts
 
     def _sample_of(self, batch: Mapping[str, Any], position: int) -> int:
         return position
 
-    def _collate(self, items: list[Any]) -> dict[str, Any]:
-        # Copies, since some collators edit their items, which may be collated again.
-        return _with_labels(self._collator([_editable(item) for item in items]))
-
-    def _collate_alone(self, item: Any) -> dict[str, Any] | None:
-        """None for a placeholder: the collator drops it, and cannot make a batch of nothing.
-
-        An item that fails for another reason fails again in its batch.
-        """
-        try:
-            batch = self._collator([_editable(item)])
-        except Exception:
-            return None
-        if batch is None or (isinstance(batch, Mapping) and not batch):
-            return None
-        batch = _with_labels(batch)
-        return batch if batch[label_key(batch)].numel() else None
-
 
 class IndexNumbering(Numbering):
     """An item's row is its own ``"index"``, which the user's collator carries into the batch."""
 
     def __call__(self, items: list[Any]) -> dict[str, Any]:
-        batch = with_class_numbers(self._collate(items))
+        batch = with_class_numbers(collate(self._collator, items))
         if "index" not in batch:
             raise ValueError(
                 f"the batch has no 'index', only {sorted(batch)}: the training set's items must "
@@ -134,7 +116,7 @@ class PositionNumbering(Numbering):
         self.num_rows, self._checked_batches = len(dataset), 0
 
     def __call__(self, numbered: list["_NumberedItem"]) -> dict[str, Any]:
-        collated = self._collate([item for item, _ in numbered])
+        collated = collate(self._collator, [item for item, _ in numbered])
         batch = with_class_numbers(collated)
         labels = batch["labels"]
         if labels.numel() != len(labels):
@@ -152,7 +134,7 @@ class PositionNumbering(Numbering):
         if is_whole and self._checked_batches >= _CHECKED_BATCHES:
             return numbers
         with keeping_random_state(_CPU):
-            alone = [(self._collate_alone(item), number) for item, number in numbered]
+            alone = [(collate_alone(self._collator, item), number) for item, number in numbered]
         kept = [(batch["labels"].flatten(), number) for batch, number in alone if batch]
         # A collator that keeps every item of a batch may still be unable to take one alone.
         if not is_whole or len(kept) == len(numbers):
@@ -192,12 +174,13 @@ class TokenNumbering(Numbering):
         self._offsets = counts.cumsum()
         self.num_rows = int(self._offsets[-1])
         if not self.num_rows:
-            self._collate([dataset[0]])  # the cause may be that the collator fails on every item
+            collate(collator, [dataset[0]])  # the cause may be that it fails on every item
             raise ValueError(f"the training set has no token to predict: all labels are {IGNORED}")
 
     def __call__(self, numbered: list["_NumberedItem"]) -> dict[str, Any]:
-        batch, numbers = self._collate([item for item, _ in numbered]), [n for _, n in numbered]
-        labels, has_row = batch[label_key(batch)], self._has_row(batch)
+        batch = collate(self._collator, [item for item, _ in numbered])
+        numbers = [number for _, number in numbered]
+        labels, has_row = batch[label_key(batch)], is_predicted(batch, self._task)
         found = labels[has_row]
         counts = [int(self._offsets[number + 1] - self._offsets[number]) for number in numbers]
         parts: Sequence[Tensor] = found.split(counts) if sum(counts) == len(found) else ()
@@ -234,31 +217,11 @@ class TokenNumbering(Numbering):
             raise _changed(numbered[-1].number)
         return parts
 
-    def _has_row(self, batch: Mapping[str, Any]) -> Tensor:
-        """The labelled tokens, less those that only some paddings would have the model predict."""
-        labels: Tensor = batch[label_key(batch)]
-        if labels.dim() != 2 or labels.is_floating_point():
-            raise ValueError(
-                "labels must be integers of shape [batch, tokens], "
-                f"got {labels.dtype} {list(labels.shape)}"
-            )
-        has_row = labels != IGNORED
-        if self._task is Task.SEQ2SEQ:  # its masks and positions are the encoder's
-            return has_row
-        mask, positions = (batch.get(key) for key in ("attention_mask", "position_ids"))
-        is_real = mask != 0 if _is_like(mask, labels) else torch.ones_like(has_row)
-        has_row &= is_real
-        if self._task is Task.CAUSAL and label_key(batch) == "labels":
-            has_row &= is_real.cumsum(1) > 1
-            if _is_like(positions, labels):
-                has_row &= positions != 0
-        return has_row
-
     def _labels_of(self, item: Any) -> Tensor:
-        if (batch := self._collate_alone(item)) is None:
+        if (batch := collate_alone(self._collator, item)) is None:
             return torch.zeros(0, dtype=torch.int64)
         labels: Tensor = batch[label_key(batch)]
-        return labels[self._has_row(batch)]
+        return labels[is_predicted(batch, self._task)]
 
 
 def number_samples(trainer: Trainer, dataset: Any, task: Task, reads_index: bool) -> Numbering:
@@ -321,6 +284,47 @@ def for_sampler(dataset: Any) -> Any:
     """
     is_wrapper = type(dataset) is IndexedDataset and _is_arrow(dataset.dataset)
     return dataset.dataset if is_wrapper else dataset
+
+
+def collate(collator: Collator, items: list[Any]) -> dict[str, Any]:
+    # Copies, since some collators edit their items, which may be collated again.
+    return _with_labels(collator([_editable(item) for item in items]))
+
+
+def collate_alone(collator: Collator, item: Any) -> dict[str, Any] | None:
+    """None for a placeholder: the collator drops it, and cannot make a batch of nothing.
+
+    An item that fails for another reason fails again in its batch.
+    """
+    try:
+        batch = collator([_editable(item)])
+    except Exception:
+        return None
+    if batch is None or (isinstance(batch, Mapping) and not batch):
+        return None
+    batch = _with_labels(batch)
+    return batch if batch[label_key(batch)].numel() else None
+
+
+def is_predicted(batch: Mapping[str, Any], task: Task) -> Tensor:
+    """The labelled tokens, less those that only some paddings would have the model predict."""
+    labels: Tensor = batch[label_key(batch)]
+    if labels.dim() != 2 or labels.is_floating_point():
+        raise ValueError(
+            "labels must be integers of shape [batch, tokens], "
+            f"got {labels.dtype} {list(labels.shape)}"
+        )
+    is_labelled = labels != IGNORED
+    if task is Task.SEQ2SEQ:  # its masks and positions are the encoder's
+        return is_labelled
+    mask, positions = (batch.get(key) for key in ("attention_mask", "position_ids"))
+    is_real = mask != 0 if _is_like(mask, labels) else torch.ones_like(is_labelled)
+    is_labelled &= is_real
+    if task is Task.CAUSAL and label_key(batch) == "labels":
+        is_labelled &= is_real.cumsum(1) > 1
+        if _is_like(positions, labels):
+            is_labelled &= positions != 0
+    return is_labelled
 
 
 def label_key(batch: Mapping[str, Any]) -> str:
@@ -391,7 +395,7 @@ def _check_distinct(dataset: Any) -> None:
         if index is None or np.ndim(index):
             continue
         earlier = first.setdefault(int(index), position)
-        if earlier != position and _as_python(dataset[earlier]) != _as_python(dataset[position]):
+        if earlier != position and as_python(dataset[earlier]) != as_python(dataset[position]):
             raise ValueError(
                 f"items {earlier} and {position} differ, but both have the 'index' {int(index)}, "
                 "so they would share one average. If that column is not the sample number, "
@@ -416,15 +420,15 @@ def _editable(item: Any) -> Any:
 
 
 def _stored_label(item: Any) -> Any:
-    return _as_python(item.get("label", item.get("labels")) if isinstance(item, Mapping) else None)
+    return as_python(item.get("label", item.get("labels")) if isinstance(item, Mapping) else None)
 
 
-def _as_python(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """With lists in place of arrays, so that ``==`` gives one answer."""
     if isinstance(value, Mapping):
-        return {key: _as_python(each) for key, each in value.items()}
+        return {key: as_python(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_python(each) for each in value]
+        return [as_python(each) for each in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
