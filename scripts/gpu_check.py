@@ -214,7 +214,9 @@ def kernels_of(test: str) -> frozenset[str]:
 def importance(test: str) -> tuple[bool, ...]:
     """Least first: the fused head, then the sampled table, and the torch back end last."""
     kernels = kernels_of(test)
-    is_sampled = bool(kernels & {"sampled", "linear"}) or "sharded" in test
+    is_sampled = bool(kernels & {"sampled", "linear"}) or bool(
+        re.search("sharded|distillation", test)
+    )
     return "gpu-torch" in test, "linear" not in kernels, not is_sampled, "tests/gpu/" not in test
 
 

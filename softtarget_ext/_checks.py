@@ -288,16 +288,15 @@ def refuse_other_differentiation(*inputs: Tensor | None) -> None:
     """The loss has a backward pass alone, and autograd would find that out only after a visit."""
     if _compat.is_functorch_active():
         raise RuntimeError(
-            "the SoftTarget loss updates its table, so it cannot run under torch.func (functorch) "
-            "transforms such as grad and vmap. Use torch.autograd, or pass criterion.targets(...) "
-            "to F.cross_entropy"
+            "the fused losses cannot run under torch.func (functorch) transforms such as grad and "
+            "vmap. Use torch.autograd, or pass SoftTargetLoss.targets(...) to F.cross_entropy"
         )
     if _compat.is_in_dual_level() and any(
         input is not None and forward_ad.unpack_dual(input).tangent is not None for input in inputs
     ):
         raise NotImplementedError(
-            "the SoftTarget loss has no forward-mode derivative (jvp). Use backward, or pass "
-            "criterion.targets(...) to F.cross_entropy"
+            "the fused losses have no forward-mode derivative (jvp). Use backward, or pass "
+            "SoftTargetLoss.targets(...) to F.cross_entropy"
         )
 
 

@@ -157,6 +157,8 @@ def draw_classes(
         raise ValueError(
             f"input must have shape [..., C] with C at least 1, got {list(input.shape)}"
         )
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
     shape = input.shape[:-1]
     if input.is_meta:
         return input.new_empty((*shape, draws), dtype=torch.int32)

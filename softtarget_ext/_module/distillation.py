@@ -137,7 +137,7 @@ class DistillationLoss(nn.Module):
 
     def _rule_for(self, input: Tensor) -> Rule:
         """``gamma`` and the class weights follow the input to its device."""
-        device, weight = input.device, self._buffers["weight"]
+        device, weight = input.device, self.weight
         if input.is_meta:  # nothing would bring the values back
             rates = input.new_empty(2, dtype=torch.float32)
             return Rule(rates, to_weight(weight, input), self._options)
@@ -177,6 +177,9 @@ class DistillationLoss(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
         del state["_options"], state["_rates"]
+        state["_buffers"] = dict(
+            self._buffers
+        )  # so that a shallow copy has its own weight to assign
         # torch.load's map_location applies to a tensor, and not to a device.
         plain = {name: getattr(self, name) for name in ("gamma", *_OPTIONS)}
         return state | {_PICKLE_KEY: plain | {"like": self._rates.tensor.new_empty(0)}}

@@ -5,7 +5,7 @@ temperature 1 the loss is one pass that reads them. At another, the label and th
 different softmaxes, so each has a pass. To draw is to observe a new sample.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _compat
 from .._checks import check_is_tensor, check_not_freed, counted_rows
 from .._operands import MAX_DRAWS, Batch, Rule, TableRows, arithmetic_dtype
-from .._options import INT32_MAX, Options
+from .._options import Options
 from .inputs import classes_last, to_int64
 from .library import define
 from .loss import sampled_pass, soft_target_loss, unvisited_rows
@@ -61,40 +61,56 @@ def to_teacher_rows(
             f"[{''.join(f'{size}, ' for size in shape)}draws], got {list(drawn.shape)}"
         )
     check_not_freed("drawn", drawn)
+    if drawn.dtype is torch.uint64:  # whose largest value would become -1
+        drawn = drawn.long().where(drawn.long() >= 0, 2**63 - 1)
     if drawn.dtype is not torch.int32 or drawn.device != device:
-        wide = to_int64("drawn", drawn, device)
-        if drawn.dtype is torch.uint64:  # whose largest value has just become -1
-            wide = wide.where(wide >= 0, INT32_MAX)
-        # What is out of range must stay so.
-        drawn = wide.clamp(-INT32_MAX, INT32_MAX).int()
-    drawn = classes_last("drawn", drawn.reshape(rows, drawn.shape[-1]))
-    is_plain = type(drawn) is Tensor and not _compat.is_intercepted()
-    find = _has_teacher if is_plain else _has_teacher_operator
-    visits = find(drawn, target, classes, ignore_index)
+        drawn = to_int64("drawn", drawn, device)
+    is_plain = type(drawn) is Tensor and _compat.is_plain_eager()
+    narrow = _narrow if is_plain else _narrow_operator
+    drawn, visits = narrow(drawn.reshape(rows, drawn.shape[-1]), target, classes, ignore_index)
     return TableRows(drawn, visits, None, torch.arange(rows, device=device))
 
 
-def _has_teacher(drawn: Tensor, target: Tensor, classes: int, ignore_index: int) -> Tensor:
-    """1 or 0 for each row, which the pass takes for its count of visits."""
-    has_teacher = (drawn != NO_TEACHER).any(1)
+def _narrow(
+    drawn: Tensor, target: Tensor, classes: int, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    """An int32 copy of the draws, and as each row's count of visits, whether it has a teacher.
+
+    Backward may read the copy, by when the caller's tensor has changed. Nor could autograd save one
+    that was made under ``inference_mode``, as a teacher's often is.
+    """
+    # What is out of range must stay so, and not become -1.
+    narrow = drawn.clamp(NO_TEACHER - 1, classes).int().contiguous()
+    if drawn.is_cpu and drawn.numel():  # at a small batch, the steps below cost as much as the pass
+        least, most = narrow.aminmax()
+        if least.item() >= 0 and most.item() < classes:
+            return narrow, narrow.new_ones(drawn.shape[0])
+    least, most = narrow.amin(1), narrow.amax(1)
+    has_teacher = (least != NO_TEACHER) | (most != NO_TEACHER)
     # Elsewhere this would wait for the device, whose kernels assert the range.
     if drawn.is_cpu:
-        counted = has_teacher if target.is_floating_point() else target != ignore_index
-        is_outside = (drawn.amin(1) < 0) | (drawn.amax(1) >= classes)
-        for row in (is_outside & has_teacher & counted).nonzero()[:1, 0].tolist():
+        is_wrong = has_teacher & ((least < 0) | (most == classes))
+        if not target.is_floating_point():
+            is_wrong &= target != ignore_index
+        for (row,) in is_wrong.nonzero()[:1].tolist():
             raise _out_of_range(drawn[row].tolist(), row, classes)
-    return has_teacher.int()
+    return narrow, has_teacher.int()
+
+
+def _fake_narrow(drawn: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    narrow = drawn.new_empty(drawn.shape, dtype=torch.int32)
+    return narrow, narrow.new_empty(drawn.shape[0])
 
 
 def _out_of_range(draws: list[int], row: int, classes: int) -> IndexError:
-    draw = next((each for each in draws if not NO_TEACHER <= each < classes), NO_TEACHER)
-    if draw == NO_TEACHER:
-        return IndexError(
-            f"row {row} of drawn has both classes and -1: a row with no teacher is -1 throughout"
-        )
+    for draw in draws:
+        if not NO_TEACHER <= draw < classes:
+            return IndexError(
+                f"row {row} of drawn has {draw}, which is out of range for the student's "
+                f"{classes} classes"
+            )
     return IndexError(
-        f"row {row} of drawn has {'a number beyond 32 bits' if abs(draw) == INT32_MAX else draw}, "
-        f"which is out of range for the student's {classes} classes"
+        f"row {row} of drawn has both classes and -1: a row with no teacher is -1 throughout"
     )
 
 
@@ -106,11 +122,13 @@ class Term(NamedTuple):
     share: Tensor  # [rows]
 
     def weighted(self, losses: Tensor) -> Tensor:
-        """A term with no share is 0, even where its class is masked."""
-        return (self.share * losses).where(self.share != 0, 0)
+        """With no share it is 0, even where a masked class makes the loss infinite."""
+        return (self.share * losses).where((self.share != 0) | losses.isnan(), 0)
 
 
-def split_terms(batch: Batch, has_teacher: Tensor, rule: Rule, temperature: float) -> list[Term]:
+def split_terms(
+    batch: Batch, has_teacher: Tensor, rule: Rule, temperature: float
+) -> tuple[Term, Term]:
     """The label's term, for the logits, and the teacher's, for the :func:`tempered` logits."""
     assert batch.target is not None
     options = rule.options._replace(reduction="none")
@@ -120,10 +138,10 @@ def split_terms(batch: Batch, has_teacher: Tensor, rule: Rule, temperature: floa
     # With gamma=1 a label only says whether its row counts.
     teacher_options = options._replace(ignore_index=-1, label_smoothing=0.0)
     teacher_rule = Rule(torch.ones_like(rule.rates), rule.weight, teacher_options)
-    return [
+    return (
         Term(batch.target, label_rule, 1 - gamma),
         Term(is_taught.long() - 1, teacher_rule, gamma * temperature**2),
-    ]
+    )
 
 
 def distillation_loss(
@@ -162,9 +180,9 @@ def _reduced(losses: Tensor, batch: Batch, rule: Rule) -> Tensor:
     return losses.sum() / (rule.weight[target.where(counted, 0)] * counted).sum()
 
 
-_has_teacher_operator = define(
-    "has_teacher",
-    "(Tensor drawn, Tensor target, SymInt classes, int ignore_index) -> Tensor",
-    kernel=_has_teacher,
-    fake=lambda drawn, *_: drawn.new_empty(drawn.shape[0]),
+_narrow_operator = define(
+    "narrow_draws",
+    "(Tensor drawn, Tensor target, SymInt classes, int ignore_index) -> (Tensor, Tensor)",
+    kernel=_narrow,
+    fake=_fake_narrow,
 )

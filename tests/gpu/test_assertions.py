@@ -20,10 +20,23 @@ criterion(torch.zeros(3, 10), torch.tensor({labels}), torch.tensor({index})).ite
 """
 
 
+DISTILLATION = """
+import torch
+from softtarget_ext import DistillationLoss
+
+torch.set_default_device("{device}")
+criterion = DistillationLoss(backend="{backend}")
+criterion(torch.zeros(1, 10), torch.tensor([0]), torch.tensor([{drawn}])).item()
+"""
+
+
 def failure_of(backend, draws, labels=(0, 1, 2), index=(0, 1, 2), damage=""):
-    """The output of a process that must end in a device-side assertion."""
     values = {"labels": labels, "index": index, "damage": damage}
-    program = PROGRAM.format(device=GPU, backend=backend.name, draws=draws, **values)
+    return assertion_in(PROGRAM.format(device=GPU, backend=backend.name, draws=draws, **values))
+
+
+def assertion_in(program):
+    """The output of a process that must end in a device-side assertion."""
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode != 0
     assert "device-side assert" in result.stderr
@@ -52,3 +65,9 @@ def test_a_value_out_of_range_trips_an_assertion_that_names_it(
 def test_a_damaged_sampled_table_trips_an_assertion(backend, damage):
     damage = f"criterion.visits.fill_(criterion.burn_in + 1); criterion.{damage}"
     assert "SoftTarget: the table is damaged" in failure_of(backend, 16, damage=damage)
+
+
+@pytest.mark.parametrize("drawn", [[3, -1], [0, 2**32]])
+def test_distillation_from_a_draw_out_of_range_trips_an_assertion(backend, drawn):
+    program = DISTILLATION.format(device=GPU, backend=backend.name, drawn=drawn)
+    assert "must be in [0, num_classes)" in assertion_in(program)

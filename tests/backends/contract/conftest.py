@@ -13,6 +13,7 @@ SLOW_TO_INTERPRET = {
     "test_a_pass_over_gathered_rows_writes_its_outputs_and_nothing_else",
     "test_all_options_together",
     "test_an_ignored_row_takes_no_upstream_gradient",
+    "test_both_calls_add_their_metrics_once",
     "test_class_counts",
     "test_class_counts_with_options",
     "test_draw_counts",
@@ -25,8 +26,12 @@ SLOW_TO_INTERPRET = {
     "test_padded_rows_have_the_bits_of_contiguous_ones",
     "test_streams_follow_the_rule",
     "test_the_argmax_is_the_first_of_a_tie",
+    "test_the_draws_are_even_sorted_and_never_masked",
+    "test_the_draws_are_unbiased",
     "test_the_draws_do_not_depend_on_the_batch_or_the_address",
     "test_the_gap_is_1000_below_the_largest_logit_wherever_that_is",
+    "test_the_head_follows_the_formula",
+    "test_the_loss_follows_the_formula",
     "test_the_row_has_the_bits_of_a_new_samples",
 }
 
