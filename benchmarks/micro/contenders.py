@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -12,7 +12,8 @@ import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from softtarget_ext import SoftTargetLoss
+from softtarget_ext import DistillationLoss, SoftTargetLoss
+from softtarget_ext.functional import draw_classes
 
 from .measure import Call, reserve_heap
 from .workload import (
@@ -21,6 +22,7 @@ from .workload import (
     IGNORED,
     IMAGENET_SAMPLES,
     IS_REHEARSAL,
+    TEACHER_DRAWS,
     Batches,
     Workload,
     actual_device,
@@ -32,7 +34,10 @@ from .workload import (
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of logits, labels and index
 HeadLoss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of input, weight, labels and index
+# Of logits, labels, a teacher's logits, and the draws from those.
+StudentLoss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
+TEMPERATURE = 2  # of the contender "tempered"
 # The formula is taken in chunks of rows, which stay in a CPU's cache and fill a GPU.
 CHUNK_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
 HEAD_DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
@@ -82,7 +87,13 @@ def backend_for(name: str) -> str:
 
 
 def forget_steps() -> None:
-    for function in (checked_step, checked_head_step, head_operands, workload):
+    for function in (
+        checked_step,
+        checked_head_step,
+        checked_student_step,
+        head_operands,
+        workload,
+    ):
         function.cache_clear()
 
 
@@ -203,6 +214,53 @@ class _Error:
 
 
 @functools.cache
+def checked_student_step(name: str, work: Workload) -> Call:
+    """A step on a teacher's draws, on its whole logits (``"kl-div"``), or on labels alone."""
+    logits, (labels, _) = work.logits.detach().requires_grad_(), next(work.batches)
+    teacher = 3 * torch.randn_like(logits)
+    drawn = draw_classes(teacher, TEACHER_DRAWS)
+    loss = _make_student_loss(name)
+    with work.autocast():
+        check_student(name, loss, *(tensor[:64] for tensor in (logits, labels, teacher, drawn)))
+    if work.device == "cpu":
+        reserve_heap(logits.numel())
+    return lambda: torch.autograd.grad(loss(logits, labels, teacher, drawn), logits)
+
+
+def _make_student_loss(name: str) -> StudentLoss:
+    if name == "plain":
+        plain = nn.CrossEntropyLoss()
+        return lambda z, y, *_: plain(z, y)
+    if name == "kl-div":
+        return lambda z, _, teacher, __: F.kl_div(
+            z.log_softmax(1), teacher.log_softmax(1), reduction="batchmean", log_target=True
+        )
+    options = {"temperature": TEMPERATURE} if name == "tempered" else {"backend": backend_for(name)}
+    criterion = DistillationLoss(gamma=GAMMA, **options)
+    return lambda z, y, _, drawn: criterion(z, y, drawn)
+
+
+def check_student(
+    name: str, loss: StudentLoss, logits: Tensor, labels: Tensor, teacher: Tensor, drawn: Tensor
+) -> None:
+    z = logits.double()
+    expected = F.cross_entropy(z, labels)
+    if name == "kl-div":
+        p = teacher.double().softmax(1)
+        expected = F.cross_entropy(z, p) - torch.special.entr(p).sum(1).mean()
+    elif name != "plain":
+        temperature = TEMPERATURE if name == "tempered" else 1
+        taught = -(z / temperature).log_softmax(1).gather(1, drawn.long()).mean()
+        expected = (1 - GAMMA) * expected + GAMMA * temperature**2 * taught
+    got, exact = (
+        (value.detach(), *torch.autograd.grad(value, logits))
+        for value in (loss(logits, labels, teacher, drawn), expected)
+    )
+    tolerance = 1e-5 if logits.dtype is torch.float32 else 5e-2
+    _assert_close(("loss", "gradient"), got, exact, tolerance)
+
+
+@functools.cache
 def head_operands(shape: str, device: str) -> tuple[Tensor, Tensor]:
     """The input and the weight. ``shape`` is rows x hidden x classes."""
     rows, hidden, classes = sizes(shape)
@@ -264,6 +322,8 @@ def _make_head_loss(name: str, criterion: SoftTargetLoss) -> HeadLoss:
         if criterion.num_classes % 8:
             pytest.skip("it needs a multiple of 8 classes")
         return lambda h, w, y, _: quack(h, w, y, tuned=False)  # tuning compiles many kernels
+    if name == "totals":
+        return functools.partial(criterion.linear, totals=criterion.visits.new_zeros(5).float())
     criterion.backend = backend_for(name)
     return criterion.linear
 
@@ -286,7 +346,12 @@ def check_head(
         for value in (loss(input, weight, labels, index), F.cross_entropy(logits, target))
     )
     tolerance = 2e-2 if weight.dtype is torch.bfloat16 else 1e-4
-    names = "loss", "input gradient", "weight gradient"
+    _assert_close(("loss", "input gradient", "weight gradient"), got, expected, tolerance)
+
+
+def _assert_close(
+    names: Sequence[str], got: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float
+) -> None:
     for name, ours, theirs in zip(names, got, expected, strict=True):
         error = (ours.float() - theirs.float()).norm()
         assert error <= tolerance * theirs.float().norm(), f"wrong {name}"

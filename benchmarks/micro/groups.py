@@ -19,7 +19,14 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from .contenders import Step, backend_for, checked_head_step, checked_step, head_operands
+from .contenders import (
+    Step,
+    backend_for,
+    checked_head_step,
+    checked_step,
+    checked_student_step,
+    head_operands,
+)
 from .measure import (
     IS_GLIBC,
     captured,
@@ -142,6 +149,47 @@ def bench_linear(benchmark: Any, device: str, shape: str, turn: int, contender: 
         if contender != "products":
             benchmark.extra_info.update(peak_bytes=peak, weight_bytes=weight.nbytes)
     time_long_call(benchmark, step, weight.device.type)
+
+
+DISTILLATION_SHAPES = {
+    "cpu": ["128x8192", "512x8192", "256x50257", "64x262144"],
+    "cuda": ["8192x50257"],
+}
+
+
+def _distillation_choices(device: str) -> Iterable[tuple[str, str]]:
+    dtypes = DTYPES if device == "cpu" else ["bfloat16"]
+    return itertools.product(dtypes, [*BACKENDS[device], "tempered", "plain", "kl-div"])
+
+
+@by_shape(DISTILLATION_SHAPES, _distillation_choices)
+def bench_distillation(
+    benchmark: Any, device: str, shape: str, turn: int, dtype: str, contender: str
+) -> None:
+    """A teacher's draws, against labels alone and against the teacher's whole logits."""
+    work = workload(device, shape, dtype, "sampled")
+    step = checked_student_step(contender, work)
+    with work.autocast():
+        time_calls(benchmark, step, work.device)
+
+
+TOTALS_SHAPES = {"cpu": ["512x256x16384", "512x768x50257"], "cuda": HEAD_TARGETS[-1:]}
+
+
+@pytest.mark.parametrize(
+    ("device", "shape", "turn", "contender"),
+    [
+        (device, *rest)
+        for device in DEVICES
+        for rest in itertools.product(TOTALS_SHAPES[device], range(TURNS), ["auto", "totals"])
+    ],
+)
+def bench_totals(benchmark: Any, device: str, shape: str, turn: int, contender: str) -> None:
+    """The fused head with the metrics of a training log, and without."""
+    step = checked_head_step(contender, shape, device)
+    if turn == 0:
+        step()
+    time_long_call(benchmark, step, actual_device(device))
 
 
 @by_shape({"cuda": SAMPLED_TARGETS}, _sampled_choices)

@@ -30,6 +30,7 @@ CONTENDERS = {
     "head-chunked": "`F.linear_cross_entropy`",
     "head-liger": "Liger",
     "head-quack": "quack",
+    "tempered": "At temperature 2",
     "products": "Three bare products",
     "auto": "With an index",
     "tracked": "With `track`",
@@ -146,6 +147,8 @@ def _sections(results: Results) -> list[str]:
         _passes(of["sampled"], bandwidth),
         _shares(of["scaled"], "A sampled table with the loss divided by 4"),
         _linear(of["linear"]),
+        _distillation(of["distillation"]),
+        _totals(of["totals"]),
         _first_call(of["first_call"]),
         _label_check(of["label_check"]),
         _growth(of["growth"], "A dense table's growth from 10000x1000 float32"),
@@ -336,6 +339,28 @@ def _linear(results: Results) -> str:
     header = ["Rows x hidden x classes", "Head", "ms", "Share of unfused"]
     header += ["Share of bare products", "Peak MB"]
     return _table("The fused head, with peak memory beyond the weight's gradient", header, lines)
+
+
+def _distillation(results: Results) -> str:
+    ours = [name for name in results.values("contender") if name not in ("plain", "kl-div")]
+    bases = {"plain": "cross-entropy", "kl-div": "`F.kl_div`"}
+    lines = [
+        [batch, _plain_time(group)]
+        + [_number(group.share(name, of=base)) for name in ours for base in bases]
+        for batch, group in results.each("shape", "dtype")
+    ]
+    header = ["Batch", "Cross-entropy, µs"]
+    header += [f"{CONTENDERS[name]}, share of {base}" for name in ours for base in bases.values()]
+    return _table("`DistillationLoss` with 64 draws", header, lines)
+
+
+def _totals(results: Results) -> str:
+    lines = [
+        [shape, _number(group.share("totals", of="auto"), ".3f")]
+        for shape, group in results.each("shape")
+    ]
+    header = ["Rows x hidden x classes", "Share of the time without them"]
+    return _table("The fused head with `totals`", header, lines)
 
 
 def _first_call(results: Results) -> str:

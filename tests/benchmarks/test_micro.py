@@ -11,16 +11,18 @@ import pytest
 import torch
 
 from benchmarks.micro.conftest import add_result, start_results
-from benchmarks.micro.contenders import Step, check_head, check_step, head_operands
+from benchmarks.micro.contenders import Step, check_head, check_step, check_student, head_operands
 from benchmarks.micro.measure import IS_GLIBC
 from benchmarks.micro.report import Results, write_report
 from benchmarks.micro.workload import GAMMA, trained_criterion, workload
+from softtarget_ext import DistillationLoss
 from tests.support.docs import ROOT
 
 SAVED = ROOT / "benchmarks/micro/results"
 SMALL = (
     "(eager and cpu-8x10 and not compiled) or perceptron or (dear and 128x10)"
     " or (allocator and 512x8192) or (linear and 512x256 and not head)"
+    " or (distillation and 128x8192) or (totals and 512x256)"
 )
 
 
@@ -46,6 +48,9 @@ def test_a_short_run_reports_what_it_timed_and_counts_faults_in_both_allocator_s
         assert text in report
     head = results.where(benchmark="linear")
     assert f"| {head.share('cpu', of='products'):.2f} |" in report.partition("bare products")[2]
+    student = results.where(benchmark="distillation", dtype="float32")
+    assert f"| {student.share('cpu'):.2f} | {student.share('cpu', of='kl-div'):.2f} |" in report
+    assert f"| {results.where(benchmark='totals').share('totals', of='auto'):.3f} |" in report
     assert (folder / "cpu.png").stat().st_size > 0
     training = results.where(benchmark="training_step")
     assert len(training.having("loss_seconds").rows) == 3
@@ -125,6 +130,22 @@ def test_the_heads_check_tells_softtarget_from_cross_entropy():
     check_head(*operands, GAMMA)
     with pytest.raises(AssertionError, match="wrong loss"):
         check_head(*operands, 0)
+
+
+def test_the_students_check_tells_one_temperature_from_another():
+    operands = (
+        torch.randn(8, 11, requires_grad=True),
+        torch.arange(8),
+        None,
+        torch.randint(11, (8, 4)),
+    )
+
+    def loss(logits, labels, _, drawn):
+        return DistillationLoss(gamma=GAMMA)(logits, labels, drawn)
+
+    check_student("cpu", loss, *operands)
+    with pytest.raises(AssertionError, match="wrong loss"):
+        check_student("tempered", loss, *operands)
 
 
 def test_each_gpu_target_has_a_line_and_a_missing_contender_has_its_reason(tmp_path):
