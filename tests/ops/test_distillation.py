@@ -144,6 +144,7 @@ def test_opcheck_of_narrowing(dtype):
     assert_passes_opcheck(torch.ops.softtarget_ext.narrow_draws, columns, target, CLASSES, -100)
 
 
+@pytest.mark.sweep
 def test_opcheck_of_the_head():
     _, target, drawn = make_lesson()
     rows, positions = (
