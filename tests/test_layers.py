@@ -7,7 +7,7 @@ import re
 from tests.support.docs import ROOT
 
 PACKAGE = ROOT / "softtarget_ext"
-ENTRY_POINTS = {"__init__", "__main__"}  # above every layer
+ENTRY_POINTS = {"__init__", "__main__", "_command"}  # above every layer
 NATIVE_MODULE = {"csrc": "_native"}
 
 

@@ -1,4 +1,4 @@
-"""``python -m softtarget_ext`` reports the installation, and fails when a back end is wrong."""
+"""``softtarget check`` reports the installation, and fails when a back end is wrong."""
 
 import os
 import re
@@ -10,16 +10,17 @@ import pytest
 import torch
 
 from softtarget_ext import __version__, available_backends
-from softtarget_ext.__main__ import _installation, main
 from softtarget_ext._backends import BACKENDS, native
 from softtarget_ext._backends.interface import Unavailable
 from softtarget_ext._backends.reference import ReferenceBackend
+from softtarget_ext._command import main
+from softtarget_ext._command.check import _installation
 
 
 @pytest.fixture(autouse=True)
 def a_small_check(monkeypatch):
     """Triton's interpreter and the larger sizes would take most of these tests' time."""
-    monkeypatch.setattr("softtarget_ext.__main__.SIZES", [(10, 1)])
+    monkeypatch.setattr("softtarget_ext._command.check.SIZES", [(10, 1)])
     with mock.patch.dict(BACKENDS):  # which, unlike monkeypatch, restores the order too
         del BACKENDS["triton"]
         yield
@@ -50,7 +51,7 @@ def test_triton_is_found_under_the_name_of_another_distribution(monkeypatch, tmp
 
 @pytest.mark.gpu
 def test_a_gpu_is_checked_too(capsys):
-    assert main([]) == 0
+    assert main(["check"]) == 0
     assert re.search(r"Back ends on cuda:0 \(.+\)\n  cuda +ok", capsys.readouterr().out)
 
 
@@ -72,7 +73,7 @@ def test_a_wrong_back_end_fails_and_the_rest_are_still_checked(monkeypatch, caps
             spoil(table, outputs)
 
     monkeypatch.setitem(BACKENDS, "cpu", Spoiled())
-    assert main([]) == 1
+    assert main(["check"]) == 1
     assert re.search(f"cpu +{verdict}.*\n  torch +ok", capsys.readouterr().out)
 
 
@@ -82,12 +83,12 @@ def test_a_back_end_that_draws_wrongly_fails(monkeypatch, capsys):
             super().commit(samples, updates._replace(drawn=updates.drawn // 2), table)
 
     monkeypatch.setitem(BACKENDS, "cpu", Spoiled())
-    assert main([]) == 1
+    assert main(["check"]) == 1
     assert re.search("cpu +FAILED .* draws: the averages", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("is_broken", "label"), [(False, "cannot run"), (True, "FAILED")])
 def test_a_native_module_may_be_absent_but_not_broken(monkeypatch, capsys, is_broken, label):
     monkeypatch.setattr(native, "unavailable", Unavailable("the cause", is_broken))
-    assert main([]) == int(is_broken)
+    assert main(["check"]) == int(is_broken)
     assert re.search(f"(?s)Build +the cause.*cpu +{label}: the cause", capsys.readouterr().out)
