@@ -253,8 +253,8 @@ def test_early_stopping_follows_the_validation_loss_and_not_the_test_loss():
     assert stopped.endswith("| Plain | 2 | 0.300 | 80.00% | 0.200 | 3 | CPU |")
 
 
-def test_the_manual_has_the_tables_of_the_committed_results():
-    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+def test_the_readme_has_the_tables_of_the_committed_results():
+    page = (ROOT / "benchmarks/paper/README.md").read_text(encoding="utf-8")
     experiments = report.runs_by_experiment(
         results.read(ROOT / "benchmarks/paper/results", Setting)
     )
