@@ -95,7 +95,7 @@ def padded(values, side, filler, length=12):
     "name",
     [
         *("gpt2", "gemma2", "t5", "bart", "bert-tags", "bert-classes", "llama-classes"),
-        *sweeps("llama", "phi", "cohere", "granite", "mixtral", "llama-tags"),
+        *sweeps("bart-decoder", "llama", "phi", "cohere", "granite", "mixtral", "llama-tags"),
     ],
 )
 def test_each_kind_of_teacher(name, side):
@@ -256,7 +256,7 @@ def test_logits_are_made_a_chunk_at_a_time(gpt2, monkeypatch):
     monkeypatch.setattr(_capture, "CPU_CHUNK_ROWS", 4)
     with mock.patch("torch.nn.functional.linear", wraps=nn.functional.linear) as linear:
         assert entries(TEXTS, gpt2) == expected
-    inputs = [call.args[0] for call in linear.mock_calls if call.args[1] is gpt2.lm_head.weight]
+    inputs = [call.args[0] for call in linear.mock_calls if len(call.args[1]) == VOCABULARY]
     rows = [input[..., 0].numel() for input in inputs]
     assert max(rows) == 4
     assert sum(rows) == sum(LENGTHS) - len(LENGTHS)
@@ -442,7 +442,9 @@ def test_the_result_is_written_in_parts(gpt2, monkeypatch):
     assert parts.to_list() == whole.to_list()
 
 
-def test_progress_is_shown(gpt2, capsys):
+def test_progress_is_shown(gpt2, capsys, monkeypatch):
+    bars = sys.modules["datasets.utils.tqdm"]
+    monkeypatch.setattr(bars, "are_progress_bars_disabled", lambda: False)
     add_teacher_draws(TEXTS, gpt2)
     assert "Drawing from the teacher: 100%" in capsys.readouterr().err
 
