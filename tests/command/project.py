@@ -53,11 +53,15 @@ CAPTURE = split("capture --config run.yaml --teacher teacher --output draws --to
 DISTIL = split("sft --config run.yaml --dataset_name draws")
 
 
-@contextlib.contextmanager
-def new_project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+def enter(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", folder / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+
+@contextlib.contextmanager
+def new_project(folder, monkeypatch):
+    enter(folder, monkeypatch)
     save_model("student")
     save_model("teacher", seed=1, vocab_size=32)  # padded
     Path("text.txt").write_text("\n".join(LINES) + "\n")

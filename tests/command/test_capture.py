@@ -49,7 +49,7 @@ def interrupt(after):
 def test_the_folder_holds_the_tokens_and_the_teachers_draws(capsys):
     configure(hub_token="secret", env={"HF_TOKEN": "secret"}, softtarget={"temperature": 2})
     Path("student/model.safetensors").unlink()
-    run(*CAPTURE, "--draws", "200")
+    run(*CAPTURE, "--draws", "200", "--deepspeed", "unread.json", "--fsdp", "true")
     assert "Drawing from the teacher: 100%" in capsys.readouterr().err
     samples = datasets.load_dataset("draws")["train"]
     teacher = hf.AutoModelForCausalLM.from_pretrained("teacher")

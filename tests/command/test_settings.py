@@ -56,9 +56,10 @@ def test_a_file_from_windows(encoding):
 
 
 def test_the_environment_is_set(capsys):
+    os.environ.pop("HF_HUB_DISABLE_TELEMETRY", None)
     configure(env={"SOFTTARGET_TEST": 1}, dataset_name=None)
     assert "must name the data" in refusal(capsys, *SFT)
-    assert os.environ["SOFTTARGET_TEST"] == "1"
+    assert os.environ["SOFTTARGET_TEST"] == os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1"
 
 
 @pytest.mark.parametrize(
