@@ -105,11 +105,12 @@ def _check_outside_data(folder: Folder, dataset_name: str | None) -> None:
 
 
 def _temperature(options: argparse.Namespace, config: Config) -> float:
-    """One that ``sft`` will accept with the same file."""
+    """That of the loss that ``sft`` will make of the same file, so that it cannot refuse later."""
     of_loss = config.softtarget.get("temperature", options.temperature)
     if options.temperature not in (None, of_loss):
         raise ValueError(f"--temperature is {options.temperature}, but softtarget's is {of_loss}")
-    return float(DistillationLoss(temperature=1.0 if of_loss is None else of_loss).temperature)
+    given = {} if of_loss is None else {"temperature": of_loss}
+    return float(DistillationLoss(**config.softtarget | given).temperature)
 
 
 def _load_teacher(options: argparse.Namespace, config: Config, source: dict[str, Any]) -> Any:

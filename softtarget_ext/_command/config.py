@@ -1,5 +1,6 @@
 """``trl sft``'s YAML file and flags, and the ``softtarget`` mapping beside them."""
 
+import contextlib
 import difflib
 import inspect
 from collections.abc import Collection, Iterable, Mapping
@@ -68,6 +69,7 @@ def parse(
     losses = (DistillationLoss, SoftTargetLoss)
     known = {name for loss in losses for name in inspect.signature(loss).parameters}
     _refuse_unknown("softtarget option", options, known)
+    options = {name: _number_if_any(value) for name, value in options.items()}
 
     kinds: Any = trl.ScriptArguments, trl.SFTConfig, trl.ModelConfig, trl.DatasetMixtureConfig
     parser = Parser(kinds, allow_abbrev=False)
@@ -90,6 +92,14 @@ def _mapping(value: Any, name: str) -> dict[str, Any]:
     if not isinstance(value, dict | None):
         raise ValueError(f"{name} must be a mapping of `key: value`, got a {type(value).__name__}")
     return {str(key): entry for key, entry in (value or {}).items()}
+
+
+def _number_if_any(value: Any) -> Any:
+    """YAML reads ``1e-2`` as text, which TRL's parser converts for its own settings."""
+    for kind in (int, float) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return value
 
 
 def _check_mixture(datasets: Any, entry_type: type) -> None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import trl
 from datasets import load_dataset
+from datasets.arrow_writer import SchemaInferenceError
 from datasets.exceptions import DatasetGenerationError
 from transformers import set_seed
 
@@ -97,7 +98,11 @@ def _load(path: str, data_files: Any = None, split: str | None = None, **options
     try:
         loaded = load_dataset(path, split=split, streaming=streaming, **options)
     except (DatasetGenerationError, pa.ArrowInvalid) as error:
+        if isinstance(error.__cause__, SchemaInferenceError):
+            raise ValueError(f"{source} has no samples") from None
         raise ValueError(f"cannot read {source}") from error
+    except StopIteration:  # from an empty JSON file
+        raise ValueError(f"{source} has no samples") from None
     return loaded.filter(_has_text) if is_text else loaded
 
 

@@ -149,9 +149,11 @@ def test_a_token_that_only_the_student_has_is_refused_if_the_data_has_it(capsys)
     assert "the data has token 24 ('new')" in refusal(capsys, *CAPTURE)
 
 
-def test_two_temperatures_are_refused(capsys):
+def test_options_that_sft_would_refuse_are_refused_first(capsys):
     configure(softtarget={"temperature": 2})
     assert "--temperature is 3.0, but" in refusal(capsys, *CAPTURE, "--temperature", "3")
+    assert "gamma" in refusal(capsys, *CAPTURE, "--softtarget", "gamma: 2")
+    assert "'burn_in'" in refusal(capsys, *CAPTURE, "--softtarget", "burn_in: 2")
 
 
 def test_a_stream_is_read_only_as_far_as_needed():

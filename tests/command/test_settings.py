@@ -43,7 +43,7 @@ def test_check_takes_no_flag(capsys):
 
 
 def test_flags_override_the_file():
-    configure(softtarget={"gamma": 0.1, "label_smoothing": 0.2}, max_length=9, seed=3)
+    configure(softtarget={"gamma": 0.1, "label_smoothing": "2e-1"}, max_length=9, seed=3)
     config = parse(read_file("run.yaml"), ["--max-length=7"], '{"gamma": 0.9}')
     assert (config.training.max_length, config.training.seed) == (7, 3)
     assert config.softtarget == {"gamma": 0.9, "label_smoothing": 0.2}
@@ -97,6 +97,8 @@ def test_a_mistake_is_named(capsys, settings, flags, message):
         ("run.yaml", b"seed: [1\nbf16: no\n", "(?s)run.yaml is not valid YAML.*line 1"),
         ("run.yaml", b"- seed\n", "run.yaml must be a mapping"),
         ("text.txt", b"\n \n", "has no samples"),
+        ("text.txt", b"", "text.txt has no samples"),
+        ("text.jsonl", b"", "text.jsonl has no samples"),
         ("text.txt", b"caf\xe9\n", "text.txt.*can't decode byte 0xe9"),
         ("text.jsonl", b'{"text": "w2"}\n{"txt": "w3"}\n', "sample 2 .* has no 'text'"),
         ("text.jsonl", b'{"text": "w2"}\n{"text": "w3\n', "text.jsonl.*JSON"),
