@@ -265,6 +265,28 @@ def test_placeholders_are_dropped(placeholder):
     assert_named(load(dataset, collator), predicted(new_items()))
 
 
+def test_a_dropped_item_does_not_lend_its_draws_to_one_with_its_label():
+    def collator(items):
+        return hf.default_data_collator([item for item in items if item["pixels"]])
+
+    items = [
+        {"pixels": pixels, "label": 1, "teacher_draws": [[number]]}
+        for number, pixels in enumerate([None, [0.5]])
+    ]
+    (batch,) = load(items, collator, Task.SEQUENCE_CLASSIFICATION)
+    assert batch[DRAWS].tolist() == [[1]]
+
+
+def test_the_scan_runs_no_transform_but_finds_a_part_without_draws():
+    transform = mock.Mock(wraps=only_tokens)
+    whole = named(new_items())
+    DrawsCollator(whole.with_transform(lambda x: transform(x)), PADDED, Task.CAUSAL, CLASSES, None)
+    assert [len(call.args[0]["labels"]) for call in transform.call_args_list] == [1]
+    joined = datasets.concatenate_datasets([whole, whole.remove_columns(COLUMNS)])
+    with pytest.raises(ValueError, match="item 11 of the training set has no 'teacher_draws'"):
+        DrawsCollator(joined.with_transform(only_tokens), PADDED, Task.CAUSAL, CLASSES, None)
+
+
 def test_class_probabilities():
     task = Task.SEQUENCE_CLASSIFICATION
     dataset = named(new_items(task), task).map(

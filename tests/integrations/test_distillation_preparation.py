@@ -8,7 +8,7 @@ import pytest
 from tests.support.libraries import needs
 
 from .named_draws import TOKENS, assert_named, edited, load, named, new_items
-from .tiny import PAD, new_arguments, new_tokenizer
+from .tiny import PAD, new_arguments, new_tokenizer, sweeps
 
 needs("trl")
 
@@ -46,6 +46,9 @@ MASKED = [
 ]
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:The `'keep_end'` truncation mode is deprecated")
+
+
 def preparation(folder, is_completion_only=False, **options):
     """TRL's own, with its arguments. Tokenised data needs no more of a trainer than this."""
     args = new_arguments(folder, SFTConfig, bf16=False, **options)
@@ -69,7 +72,7 @@ def assert_prepared_as_by_trl(dataset, prepare, args):
         )
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["stored", "stream", *sweeps("mapped stream")])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout(tmp_path, layout, form):
     dataset = named(new_items()).add_column("source", [str(ids) for ids in TOKENS])
@@ -87,9 +90,15 @@ def test_labels_are_made_of_masks(tmp_path, layout, columns, option, is_completi
     assert_prepared_as_by_trl(dataset, *preparation(tmp_path, is_completion_only, **options))
 
 
+@pytest.mark.sweep
 def test_more_items_than_one_step_of_packing_takes(tmp_path):
     dataset = named(new_items() * 100)
     assert_prepared_as_by_trl(dataset, *preparation(tmp_path, **LAYOUTS["bfd_split"]))
+
+
+def test_truncation_may_drop_every_item_of_a_step(tmp_path):
+    dataset = named(new_items()[1:2] * 70 + new_items())
+    assert_prepared_as_by_trl(dataset, *preparation(tmp_path, **LAYOUTS["keep_start"]))
 
 
 def test_data_that_the_user_has_packed(tmp_path):

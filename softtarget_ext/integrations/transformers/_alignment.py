@@ -87,7 +87,9 @@ def find_positions(
     tokens = _like(batch.get(token_key(task)), labels) if stored.tokens is not None else None
     mask = _like(batch.get("attention_mask"), labels) if task is not Task.SEQ2SEQ else None
     misfit, shift = None, int(key == "shift_labels")  # such a label lies one place early
-    for layout in _layouts(labels.shape, mask, entries.lengths) if len(entries.counts) else ():
+    # By their labels alone, joined items could not be told from what is left of dropped ones.
+    may_join = tokens is not None and task is not Task.SEQ2SEQ
+    for layout in _layouts(labels.shape, mask, entries.lengths, may_join):
         positions = layout[places] + shift
         if positions.min() < shift or positions.max() >= len(entries.counts):
             continue
@@ -102,7 +104,7 @@ def find_positions(
 
 
 def _layouts(
-    shape: tuple[int, ...], mask: Integers | None, lengths: Integers
+    shape: tuple[int, ...], mask: Integers | None, lengths: Integers, may_join: bool
 ) -> Iterator[Integers]:
     """For each place in a batch, the position that may be there. The likeliest come first."""
     everything = np.ones(shape, bool)  # an item may bring padding of its own
@@ -110,7 +112,7 @@ def _layouts(
         real = np.flatnonzero(is_real)
         # How many places and positions each run has: an item in each row, or all of them joined.
         runs = [(is_real.sum(1), lengths)] if len(lengths) == shape[0] else []
-        if len(lengths) > 1 and (shape[0] == 1 or len(real) == lengths.sum()):
+        if may_join and (shape[0] == 1 or len(real) == lengths.sum()):
             runs.append((np.array([len(real)]), lengths.sum(keepdims=True)))
         for widths, sizes in runs:
             for positions in _fits(widths, sizes):

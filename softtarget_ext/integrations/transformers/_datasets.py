@@ -57,6 +57,7 @@ class Reader:
             table = to_table([item if isinstance(item, Mapping) else {} for item in loaded])
             return Items([_inputs(item, self._keep) for item in loaded], table, numbers)
         table = pa.concat_tables(loaded, promote_options="permissive")
+        check_columns(table.column_names)  # a stream's files may differ
         return Items(self._formatted(table), table, numbers)
 
     def at(self, numbers: Sequence[int]) -> Items:

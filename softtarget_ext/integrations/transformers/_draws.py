@@ -203,18 +203,19 @@ class DrawsCollator:
 
 
 def _suspects(entries: Entries, own_labels: Sequence[Any]) -> set[int]:
-    """The first item with a label that has no draws, and the first with another label.
+    """The first item with no entries, with a label that has no draws, and with another label.
 
-    Either is harmless if the collator masks that label, which only running it can tell.
+    Each is harmless if the collator drops or masks it, which only running the collator can tell.
     """
+    null = set(np.flatnonzero(entries.is_null)[:1].tolist())
     if (labels := joined(own_labels, entries.lengths)) is None:
-        return set()
+        return null
     is_empty, ends = entries.counts == 0, entries.lengths.cumsum()
     signs = [is_empty]
     if entries.labels is not None:
         signs.append(~is_empty & (labels != entries.labels))
     signs = [sign & (labels != IGNORED) for sign in signs]
-    return {int(ends.searchsorted(sign.argmax(), "right")) for sign in signs if sign.any()}
+    return null | {int(ends.searchsorted(sign.argmax(), "right")) for sign in signs if sign.any()}
 
 
 def _gather(
