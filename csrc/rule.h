@@ -221,6 +221,11 @@ struct RowSummary {
   bool is_finite, had_average;
 };
 
+SOFTTARGET_INLINE RowSummary summary_of(const Visit& visit, const RowResult& result,
+                                        float largest) {
+  return {largest, result.sum, result.live_dot, result.is_finite, visit.reads_table};
+}
+
 // Dot products with the shifted logits. The target has no weight and no smoothing.
 template <typename V>
 struct MetricSums {

@@ -51,7 +51,7 @@ void visit_dense_row(const DenseForward& call, Constants constants, int number, 
   const RowResult result = finish_lanes(
       visit.target,
       gather_sums<kMasks>(reader, visit, classes, shift, upcoming, exps, [](auto...) {}));
-  report_metrics<T>(call, number, visit, shift, result);
+  if (call.outputs.metrics) write_metrics<T>(call, number, summary_of(visit, result, shift));
 
   Floats largest_average = {};
   if (result.is_finite) {

@@ -280,14 +280,6 @@ __attribute__((noinline, flatten)) void write_metrics(Forward call, int number,
 }
 
 template <typename T>
-void report_metrics(const Forward& call, int number, const Visit& visit, float shift,
-                    const RowResult& result) {
-  if (!call.outputs.metrics) return;
-  write_metrics<T>(call, number,
-                   {shift, result.sum, result.live_dot, result.is_finite, visit.reads_table});
-}
-
-template <typename T>
 void skip_row(const Forward& call, int number) {
   fill_row(Row<T>(call, number).gradient, call.batch.classes, 0);
   if (float* const factors = call.outputs.factors) {

@@ -231,7 +231,7 @@ void visit_sampled_row(const SampledForward& call, Constants constants, int numb
       [=](int block, const RowSums<Floats>& own) { block_masses[block] = fold(own.exp, plus); });
   old.add_to(sums, visit.target, shift);
   const RowResult result = finish_lanes(visit.target, sums);
-  report_metrics<T>(call, number, visit, shift, result);
+  if (call.outputs.metrics) write_metrics<T>(call, number, summary_of(visit, result, shift));
 
   Floats largest_average = {};
   if (!result.is_finite) {

@@ -162,6 +162,7 @@ struct RowView {
   int64_t batch_offset;  // where the row starts in the logits, probabilities and gradient
   float* average;
   int label;
+  int number;  // in the batch
 };
 
 // Without kHasClassInputs there are no class weights or probability targets, and the arithmetic has
@@ -312,6 +313,23 @@ SOFTTARGET_INLINE RowResult finish_sweep(const Mix& target, RowSums<float> sums,
   return finish_in_group<Group>(target, sums);
 }
 
+// The second sweep has no registers for what only the metrics need, so it waits in their memory.
+template <typename Group>
+SOFTTARGET_INLINE void save_for_metrics(const RowView& row, float largest,
+                                        const RowResult& result) {
+  if (!row.call.outputs.metrics || Group::thread_rank() != 0) return;
+  metric(row.call, 0, row.number) = largest;
+  metric(row.call, 1, row.number) = result.live_dot;
+}
+
+template <typename Group>
+SOFTTARGET_INLINE RowSummary saved_summary(const Forward& call, int row, const Visit& visit,
+                                           RowResult result) {
+  Group::sync();
+  result.live_dot = metric(call, 1, row);
+  return summary_of(visit, result, metric(call, 0, row));
+}
+
 // Processes one row. `max_average` is set to this thread's largest average.
 template <typename T, typename Tiling, bool kHasClassInputs>
 SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
@@ -324,6 +342,7 @@ SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
     const float shift = Group::max(whole.max_logit());
     const RowSums<float> sums = whole.exponentiate(shift, lowest);
     const RowResult result = finish_sweep<Group>(row.visit.target, sums, lowest - shift);
+    save_for_metrics<Group>(row, shift, result);
     max_average = whole.write(result);
     return result;
   } else {
@@ -341,6 +360,7 @@ SOFTTARGET_INLINE RowResult sweep_row(const RowView& row, float& max_average) {
     running.sums.add(held.exponentiate(running.max, lowest));
     const RowResult result =
         finish_sweep<Group>(row.visit.target, running.sums, lowest - running.max);
+    save_for_metrics<Group>(row, running.max, result);
     max_average = held.write(result);
     // Worked out again, since there was no register to keep it in.
     const int end = Tiling::last_chunk_of_warp(opaque(row.call.batch.classes));
@@ -433,7 +453,7 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
     const Visit visit = plan_visit(call.rule, visits, is_relabelled(before, own_label));
     // A thread rereads only what it wrote itself for the row before, so it needs no fence.
     float* const average = call.table.ema + sample * batch.classes;
-    const RowView view = {call, constants, scale, visit, start, average, own_label};
+    const RowView view = {call, constants, scale, visit, start, average, own_label, row};
     float max_average = 0;
     RowResult result = sweep_row<T, Tiling, kHasClassInputs>(view, max_average);
 
@@ -446,11 +466,15 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
       const int64_t classes = opaque(batch.classes);
       result = sweep_masked_row<T, Tiling, kHasClassInputs>(
           {call, constants, scale, made, row * classes, call.table.ema + sample * classes,
-           own_label},
+           own_label, row},
           max_average);
     }
     report_visit<Group, kHasClassInputs>(call, workspace, row, own_label, scale, made, result,
                                          max_average);
+    if (call.outputs.metrics) {
+      write_metrics<T, Group, kHasClassInputs>(call, row, own_label,
+                                               saved_summary<Group>(call, row, made, result));
+    }
     if (result.is_finite) visits = made.visits_after;
     if (writes_labels && result.is_finite) {
       if (Group::thread_rank() == 0) compare_labels(*table.changes, sample, before, own_label);

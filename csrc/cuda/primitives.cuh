@@ -57,6 +57,12 @@ struct ThreadGroup {
     reduce(values, T{0}, [](T a, T b) { return a + b; });
   }
 
+  SOFTTARGET_INLINE static float sum(float value) {
+    float values[] = {value};
+    sum(values);
+    return values[0];
+  }
+
   SOFTTARGET_INLINE static float max(float value) {
     float values[] = {value};
     reduce(values, -FLT_MAX, [](float a, float b) { return fmaxf(a, b); });

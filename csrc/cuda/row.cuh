@@ -235,10 +235,48 @@ SOFTTARGET_INLINE void report_visit(const Forward& call, const Workspace& worksp
              scale * result.mass);
 }
 
+// It reads the logits, and the group has finished with them when it returns. So it may come right
+// before a gradient is written over them.
+template <typename T, typename Group, bool kHasClassInputs>
+SOFTTARGET_INLINE void write_metrics(const Forward& call, int row, int label,
+                                     const RowSummary& summary) {
+  const Batch& batch = call.batch;
+  const T* const logits = static_cast<const T*>(batch.logits) + int64_t{row} * batch.row_stride;
+  const int rank = opaque(Group::thread_rank());
+  MetricSums<float> sums = {};
+  if constexpr (kHasClassInputs) {
+    ArgMax argmax;
+#pragma unroll 1
+    for (int at = rank; at < batch.classes; at += Group::size()) {
+      const float* const given = batch.probabilities;
+      const float probability = given ? given[int64_t{row} * batch.classes + at] : at == label;
+      const float shifted = static_cast<float>(logits[at]) - summary.largest;
+      sums.add(__expf(shifted), probability, shifted);
+      argmax.add(probability, at);
+    }
+    label = argmax.reduce<Group>();
+    // One at a time, since each count of values has static shared memory of its own.
+    sums = {Group::sum(sums.exp_dot), Group::sum(sums.target_mass), Group::sum(sums.target_dot)};
+  }
+  const float label_logit = logits[label];
+  if constexpr (!kHasClassInputs) sums = {summary.live_dot, 1, label_logit - summary.largest};
+
+  const Rivals rivals = rivals_of(summary, label, label_logit, batch.classes);
+  bool is_outranked = !rivals.may_be_correct;
+#pragma unroll 4
+  for (int at = rank; at < rivals.count; at += Group::size()) {
+    is_outranked |= outranks(static_cast<float>(logits[at]), at < label, label_logit);
+  }
+  is_outranked = Group::any(is_outranked);
+  Group::sync();
+  if (rank == 0) store_metrics(call, row, summary, sums, !is_outranked);
+}
+
 // Reports an ignored row, and zeroes its gradient. Backward knows it by its scale and mass of 0.
 template <typename T, typename Group>
 SOFTTARGET_INLINE void skip_row(const Forward& call, const Workspace& workspace, int row) {
   report_row(call, workspace, row, 0, 0, 0, 0);
+  if (call.outputs.metrics && Group::thread_rank() == 0) clear_metrics(call, row);
   if (!call.outputs.gradient) return;
   constexpr int kWidth = kGradientPack<T>;
   auto* const gradient =

@@ -671,6 +671,10 @@ __global__ void __launch_bounds__(Tiling::kMaxBlockSize, Tiling::kMinBlocks)
 
   Group::sync();  // the gradient may alias the logits, which other threads were still reading
   const RowState& state = *shared.state;
+  if (call.outputs.metrics) {
+    write_metrics<T, Group, kHasClassInputs>(
+        call, row, view.label, summary_of(state.visit, state.result, own.running.max));
+  }
   const Writer writer(view, state.visit, state.result, own.running.max, state.scale);
   float max_average = state.needs_masks ? writer.write_masked_row() : writer.write_row();
   Group::sync();  // the sparse classes overwrite what other threads wrote

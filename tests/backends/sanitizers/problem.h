@@ -212,8 +212,10 @@ class Problem {
     void* const gradient =
         overwrites_logits ? const_cast<void*>(call.batch.logits) : allocate_rows(kept);
     float* const factors = allocate<float>(2 * rows);
+    float* const metrics = is_one_in(2) ? allocate<float>(4 * rows) : nullptr;
     void* const result = kept == dtype && is_one_in(2) ? gradient : allocate_rows(dtype);
-    call.outputs = {allocate_floats(losses, loss_dtype), gradient, factors, loss_dtype, reduction};
+    call.outputs = {
+        allocate_floats(losses, loss_dtype), gradient, factors, loss_dtype, reduction, metrics};
     backward = {gradient,
                 factors,
                 allocate_floats(losses, loss_dtype),
