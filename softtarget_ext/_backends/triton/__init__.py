@@ -59,7 +59,7 @@ class TritonBackend:
     ) -> None:
         from .dense import dense_pass
 
-        check_operands(batch, table, rule)
+        check_operands(batch, table, rule, outputs)
         dense_pass(batch, table, rule, record, outputs)
 
     def sampled_pass(

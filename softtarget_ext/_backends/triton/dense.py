@@ -29,6 +29,7 @@ from .reduction import (
 from .repeats import Keys, link
 from .rule import (
     FLOAT32_MAX,
+    METRICS_STEP,
     NO_LABEL,
     NO_ROW,
     Argmax,
@@ -43,6 +44,7 @@ from .rule import (
     apply_mask,
     average_at,
     empty_argmax,
+    entropy_of,
     finish_row,
     gradient_at,
     has_changed,
@@ -51,6 +53,7 @@ from .rule import (
     is_set,
     kernel_batch,
     kernel_rule,
+    logit_at,
     make_chunk,
     merge_argmax,
     plan_visit,
@@ -58,12 +61,15 @@ from .rule import (
     reduce_argmax,
     report_changes,
     row_offset,
+    row_sum,
+    score_target,
     smoothed_label,
     store_float,
+    store_metrics,
     to_float32,
     weighted,
 )
-from .variant import IS_INTERPRETED, Int32, Int32s, Pointer, Variant, type_of
+from .variant import IS_INTERPRETED, Float32s, Int32, Int32s, Pointer, Variant, type_of
 
 # A long row's sums are kept for each lane, so threads exchange nothing until the sweep has ended.
 # A lane takes this many classes of each chunk, all of which one thread holds.
@@ -74,6 +80,16 @@ class KernelDenseTable(NamedTuple):
     ema: tl.tensor  # [samples, classes]
     visits: Int32s  # [samples]. With the label check, each is followed by its label + 1.
     stride: Int32  # of the visits
+
+
+class Summaries(NamedTuple):
+    """Where the pass leaves four values of each row, which ``finish_metrics`` replaces.
+
+    A run-time flag turns them off, so a pass records the same bits with and without them.
+    """
+
+    is_wanted: Int32
+    metrics: Float32s  # [4, rows]
 
 
 class RawChunk(NamedTuple):
@@ -92,6 +108,7 @@ def dense_rows(
     check: LabelCheck,
     rule: KernelRule,
     outputs: KernelOutputs,
+    summaries: Summaries,
     links: tl.tensor,  # [2, rows]: an earlier row, the next row. Read only if the pass records
     records: tl.tensor,
     TILE: tl.constexpr,
@@ -110,7 +127,7 @@ def dense_rows(
         rows = TileRows(
             row=row, sample=first.sample, label=label, is_counted=is_row & first.is_counted
         )
-        _visit(batch, table, check, rule, outputs, rows, is_set(records), TILE)
+        _visit(batch, table, check, rule, outputs, summaries, rows, is_set(records), TILE)
         row = following
 
 
@@ -121,6 +138,7 @@ def _visit(
     check: LabelCheck,
     rule: KernelRule,
     outputs: KernelOutputs,
+    summaries: Summaries,
     rows: TileRows,
     records: tl.tensor,
     TILE: tl.constexpr,
@@ -158,7 +176,8 @@ def _visit(
         largest = tl.maximum(tl.max(chunk.logits, 1, keep_dims=True), -FLOAT32_MAX)
         if not OBSERVES:  # in registers, this is as cheap as finding out whether it is needed
             chunk = apply_mask(visit, chunk, largest)
-        result = finish_row(_sum_chunk(chunk, largest), visit.target)
+        sums = _sum_chunk(chunk, largest)
+        result = finish_row(sums, visit.target)
         largest_average = _write(
             table, rule, outputs, rows, visit, result, chunk, largest_average, CLASSES
         )
@@ -182,6 +201,17 @@ def _visit(
     if outputs.is_wanted != 0:
         write_row_outputs(
             batch, rule, outputs, rows, visit, result, result.loss, largest_average, CLASSES
+        )
+    if summaries.is_wanted != 0:
+        had_average = visit.had_average & result.is_finite
+        store_metrics(
+            batch,
+            summaries.metrics,
+            rows,
+            result.largest,
+            result.inverse_sum,
+            sums.live_dot,
+            had_average,
         )
     tl.debug_barrier()  # every thread has read the count and label, and written its averages
     is_recorded = records & rows.is_counted & result.is_finite
@@ -435,6 +465,45 @@ def _write(
     return largest_average
 
 
+@triton.jit
+def finish_metrics(
+    batch: KernelBatch, rule: KernelRule, metrics: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """A kernel of its own, since the pass has no registers to spare and keeps the logits."""
+    row = tl.program_id(0) * TILE.rows
+    if TILE.rows > 1:
+        row += tl.arange(0, TILE.rows)[:, None]
+    rows = read_rows(batch, rule, row, TILE.classes)
+    at, step = metrics + rows.row, tl.cast(batch.num_rows, tl.int64)
+    largest = tl.load(at, rows.is_counted, other=0.0)
+    inverse_sum = tl.load(at + step, rows.is_counted, other=0.0)
+    exp_dot = tl.load(at + 2 * step, rows.is_counted, other=0.0)
+    had_average = tl.load(at + 3 * step, rows.is_counted, other=0.0)
+    if rule.weight is not None:  # the pass's live_dot has the weights in it
+        exp_dot = _sum_exp_dot(batch, rows, largest, TILE)
+    cross_entropy, is_correct = score_target(batch, rows, largest, inverse_sum, TILE.classes, TILE)
+    entropy = entropy_of(inverse_sum, exp_dot)
+    tl.debug_barrier()  # every thread has read what the metrics replace
+    store_metrics(batch, metrics, rows, cross_entropy, is_correct, entropy, had_average)
+
+
+@triton.jit
+def _sum_exp_dot(
+    batch: KernelBatch, rows: TileRows, largest: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    STEP: tl.constexpr = min(TILE.block, METRICS_STEP)
+    logits = batch.logits + row_offset(rows.row, TILE.classes)
+    lanes = tl.full((TILE.rows, STEP), 0, tl.float32)
+    for start in range(0, TILE.classes, STEP):
+        column = start + tl.arange(0, STEP)[None, :]
+        shifted = logit_at(logits, column, rows.is_counted, TILE.classes) - largest
+        lanes += weighted(tl.exp(shifted), shifted)
+    return row_sum(lanes)
+
+
+_NO_SUMMARIES = Summaries(is_wanted=False, metrics=None)
+
+
 def dense_pass(
     batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
 ) -> None:
@@ -454,7 +523,9 @@ def dense_pass(
         links = visits  # any int32 tensor, since no link is read
         launch_count(device, count)
     target_dtype = None if target is None else target.dtype
-    _variant(classes, logits.dtype, target_dtype, rule.weight is not None).launch(
+    kind = classes, logits.dtype, target_dtype, rule.weight is not None
+    metrics = None if outputs is None else outputs.metrics
+    _variant(*kind).launch(
         device,
         rows,
         inputs,
@@ -462,9 +533,12 @@ def dense_pass(
         LabelCheck(is_on, is_on and record and changes is not None, None, changes),
         kernel_rule(rule),
         results,
+        _NO_SUMMARIES if metrics is None else Summaries(True, metrics),
         links,
         record,
     )
+    if metrics is not None:
+        _metrics_variant(*kind).launch(device, rows, inputs, kernel_rule(rule), metrics)
     if record and aligned_table.ema is not table.ema:
         table.ema.copy_(aligned_table.ema)
     if outputs is not None:
@@ -480,6 +554,7 @@ def _variant(
         **operand_types(dtype, target_dtype, has_weight, width),
         "table": type_of(KernelDenseTable, ema=Pointer(torch.float32, width)),
         "check": LabelCheck,
+        "summaries": Summaries,
         "links": Int32s,
         "records": Int32,
     }
@@ -494,3 +569,13 @@ def _variant(
         rows=tile.rows,
         registers=128 if is_limited else None,
     )
+
+
+@functools.cache
+def _metrics_variant(
+    classes: int, dtype: torch.dtype, target_dtype: torch.dtype | None, has_weight: bool
+) -> Variant:
+    operands = operand_types(dtype, target_dtype, has_weight, pack_width(classes))
+    types = {"batch": operands["batch"], "rule": operands["rule"], "metrics": Float32s}
+    tile = tiles.dense_tile(classes, IS_INTERPRETED)
+    return Variant(finish_metrics, types, {"TILE": tile}, warps=tile.warps, rows=tile.rows)

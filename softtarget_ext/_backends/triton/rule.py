@@ -1,4 +1,4 @@
-"""What both passes share: their operands, the rule for a tile of rows, and the label check.
+"""What both passes share: their operands, the rule for a tile of rows, the label check and metrics.
 
 As in ``csrc/rule.h``, the new average and the target are both linear in the stored average, the
 prediction and the label. So the schedule reduces to six coefficients, one sweep over a row gathers
@@ -29,6 +29,7 @@ NO_ROW = tl.constexpr(-1)
 NO_LABEL = tl.constexpr(_operands.NO_LABEL)
 NO_CLASS = tl.constexpr(INT32_MAX)  # larger than any class
 FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+METRICS_STEP = tl.constexpr(1024)  # the most classes that the metrics' loops take at a time
 
 _MASK_GAP = tl.constexpr(1000.0)
 _MAX_VISITS = tl.constexpr(INT32_MAX)
@@ -363,6 +364,119 @@ def report_changes(
         tl.store(changes + _SAMPLE, sample, is_first)
         tl.store(changes + _BEFORE, before, is_first)
         tl.store(changes + _AFTER, after, is_first)
+
+
+# The metrics, as in csrc/rule.h.
+
+
+@triton.jit
+def score_target(
+    batch: KernelBatch,
+    rows: TileRows,
+    largest: tl.tensor,
+    inverse_sum: tl.tensor,
+    STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The cross-entropy against the plain target, and whether the logits' argmax is its label.
+
+    It reads the logits, so it must come before a gradient is written over them.
+    """
+    logits = batch.logits + row_offset(rows.row, STRIDE)
+    log_of_sum = -tl.log(inverse_sum)
+    if batch.probabilities is not None:
+        label, mass, dot = _sum_probabilities(batch, rows, logits, largest, TILE)
+        label_logit = logit_at(logits, label, rows.is_counted, TILE.classes)
+        cross_entropy = weighted(mass, log_of_sum) - dot
+        is_candidate = rows.is_counted & (mass == mass)  # NaN is no label
+    else:
+        label = rows.label
+        label_logit = logit_at(logits, label, rows.is_counted, TILE.classes)
+        cross_entropy = log_of_sum - (label_logit - largest)
+        is_candidate = rows.is_counted
+
+    # Only an earlier class can take a tie, unless the maximum has dropped a NaN.
+    is_finite = inverse_sum <= FLOAT32_MAX
+    is_candidate &= ~is_finite | (label_logit == largest)
+    rivals = tl.where(is_candidate, tl.where(is_finite, label, TILE.classes), 0)
+    return cross_entropy, is_candidate & ~_is_outranked(logits, label, label_logit, rivals, TILE)
+
+
+@triton.jit
+def entropy_of(inverse_sum: tl.tensor, exp_dot: tl.tensor) -> tl.tensor:
+    """``exp_dot`` is the dot product of the shifted logits and their exponentials."""
+    return -tl.log(inverse_sum) - exp_dot * inverse_sum
+
+
+@triton.jit
+def store_metrics(
+    batch: KernelBatch,
+    metrics: tl.tensor,
+    rows: TileRows,
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    fourth: tl.tensor,
+) -> None:
+    at, step, is_row = metrics + rows.row, tl.cast(batch.num_rows, tl.int64), rows.row != NO_ROW
+    tl.store(at, tl.where(rows.is_counted, first.to(tl.float32), 0.0), is_row)
+    tl.store(at + step, tl.where(rows.is_counted, second.to(tl.float32), 0.0), is_row)
+    tl.store(at + 2 * step, tl.where(rows.is_counted, third.to(tl.float32), 0.0), is_row)
+    tl.store(at + 3 * step, tl.where(rows.is_counted, fourth.to(tl.float32), 0.0), is_row)
+
+
+@triton.jit
+def logit_at(
+    logits: tl.tensor, column: tl.tensor, mask: tl.tensor, CLASSES: tl.constexpr
+) -> tl.tensor:
+    """-inf outside the mask, or the row."""
+    is_class = mask & is_below(column, CLASSES)
+    values = to_float32(tl.load(logits + column, is_class, other=0.0))
+    return tl.where(is_class, values, float("-inf"))
+
+
+@triton.jit
+def _is_outranked(
+    logits: tl.tensor,
+    label: tl.tensor,
+    label_logit: tl.tensor,
+    rivals: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Whether argmax takes one of the first ``rivals`` classes. As in torch, NaN is the largest."""
+    STEP: tl.constexpr = min(TILE.block, METRICS_STEP)
+    found = tl.full((TILE.rows, STEP), 0, tl.int32)
+    start = 0
+    end = largest_of_rows(rivals)
+    while start < end:
+        column = start + tl.arange(0, STEP)[None, :]
+        logit = logit_at(logits, column, column < rivals, TILE.classes)
+        is_nan, is_earlier = logit != logit, column < label
+        is_ahead = is_nan | (logit > label_logit) | ((logit == label_logit) & is_earlier)
+        found |= tl.where(label_logit != label_logit, is_nan & is_earlier, is_ahead).to(tl.int32)
+        start += STEP
+    return row_max(found) != 0
+
+
+@triton.jit
+def _sum_probabilities(
+    batch: KernelBatch, rows: TileRows, logits: tl.tensor, largest: tl.tensor, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Their first largest class, their mass, and their dot product with the shifted logits."""
+    STEP: tl.constexpr = min(TILE.block, METRICS_STEP)
+    probabilities = batch.probabilities + row_offset(rows.row, TILE.classes)
+    mass = tl.full((TILE.rows, STEP), 0, tl.float32)
+    dot = mass
+    argmax = empty_argmax(TILE.rows, STEP)
+    for start in range(0, TILE.classes, STEP):
+        column = start + tl.arange(0, STEP)[None, :]
+        is_class = rows.is_counted & (column < TILE.classes)
+        given = tl.load(probabilities + column, is_class, other=0.0)
+        mass += given
+        dot += weighted(given, logit_at(logits, column, is_class, TILE.classes) - largest)
+        candidates = Argmax(value=tl.where(is_class, given, float("-inf")), column=column)
+        argmax = merge_argmax(argmax, candidates)
+    return reduce_argmax(argmax).column, row_sum(mass), row_sum(dot)
 
 
 # Values that belong to a whole row are scalars, or [rows, 1] in a tile of several rows. The

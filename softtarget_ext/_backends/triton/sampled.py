@@ -46,6 +46,7 @@ from .rule import (
     apply_mask,
     average_at,
     empty_argmax,
+    entropy_of,
     finish_row,
     gradient_at,
     has_changed,
@@ -67,12 +68,14 @@ from .rule import (
     row_max,
     row_offset,
     row_sum,
+    score_target,
     smoothed_label,
     store_float,
+    store_metrics,
     to_float32,
     weighted,
 )
-from .variant import IS_INTERPRETED, Int32, Int32s, Int64s, Variant
+from .variant import IS_INTERPRETED, Float32s, Int32, Int32s, Int64s, Variant
 
 _ACCESS_BYTES = tl.constexpr(tiles.ACCESS_BYTES)
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -139,6 +142,8 @@ class GradientSums(NamedTuple):
 
     dot: tl.tensor  # sum(w t (logit - the row's largest logit))
     largest_average: tl.tensor  # for probability targets only
+    # sum(exp(logit - largest) (logit - largest)), for the metrics. A vector's lanes share one.
+    exp_dot: tl.tensor
 
 
 @triton.jit
@@ -150,6 +155,7 @@ def sampled_rows(
     seeds: tl.tensor,  # [rows]
     updates: KernelUpdates,
     outputs: KernelOutputs,  # the gradient may be the logits' own memory
+    metrics: tl.tensor,  # [4, rows], or None, which lets the compiler drop their sum
     TILE: tl.constexpr,
 ) -> None:
     OBSERVES: tl.constexpr = batch.labels is None and batch.probabilities is None
@@ -206,6 +212,10 @@ def sampled_rows(
             )
 
     if not OBSERVES and outputs.is_wanted != 0:
+        if metrics is not None:
+            cross_entropy, is_correct = score_target(
+                batch, rows, result.largest, result.inverse_sum, TILE.stride, TILE
+            )
         tl.debug_barrier()  # every thread has read the logits that the gradient may overwrite
         if in_any_row(masks_sweep):  # a copy of the loop, so that other rows do not pay for it
             written = _write_row(batch, rule, outputs, rows, visit, result, held, True, TILE)
@@ -213,6 +223,10 @@ def sampled_rows(
             written = _write_row(batch, rule, outputs, rows, visit, result, held, False, TILE)
         tl.debug_barrier()  # the sparse classes' values must replace the sweep's
         _finish_outputs(batch, rule, outputs, rows, visit, result, old, sparse, written, TILE)
+        if metrics is not None:
+            entropy = entropy_of(result.inverse_sum, written.exp_dot)
+            had_average = visit.had_average & result.is_finite
+            store_metrics(batch, metrics, rows, cross_entropy, is_correct, entropy, had_average)
 
 
 @triton.jit
@@ -746,7 +760,7 @@ def _write_row(
     is_row = rows.row != NO_ROW
     shift = _shift_of(logits, TILE)
     if TILE.classes > TILE.block:
-        lanes = _empty_gradient_sums(tl.full((TILE.rows, TILE.block), 0, tl.float32))
+        lanes = _empty_gradient_sums(tl.full((TILE.rows, TILE.block), 0, tl.float32), TILE)
         last = largest_of_rows(shift) + (TILE.classes - TILE.edge - 1)
         start = last // TILE.block * TILE.block
         window = _window_at(start, shift, TILE)
@@ -764,7 +778,7 @@ def _write_row(
             vectors = to_float32(ahead)
             start -= TILE.block
 
-    empty = _empty_gradient_sums(held.logits)
+    empty = _empty_gradient_sums(held.logits, TILE)
     values, of_held = _differentiate(
         batch, rule, outputs, rows, visit, result, held, empty, MASKS, TILE
     )
@@ -773,18 +787,27 @@ def _write_row(
         store_float(gradient + held.column, values, is_row)
         dot = _exact_row_sum(lanes.dot) + row_sum(of_held.dot)
         largest = tl.maximum(row_max(lanes.largest_average), row_max(of_held.largest_average))
+        exp_dot = row_sum(lanes.exp_dot) + row_sum(of_held.exp_dot)
     else:
         window = _window_at(tl.cast(0, tl.int32), shift, TILE)
         _store_vectors(gradient, window, is_row, values, TILE)
         dot = _exact_row_sum(tl.where(held.is_class, of_held.dot, 0.0))
         largest = row_max(of_held.largest_average)
-    return GradientSums(dot=dot, largest_average=largest)
+        exp_dot = row_sum(of_held.exp_dot)
+    return GradientSums(dot=dot, largest_average=largest, exp_dot=exp_dot)
 
 
 @triton.jit
-def _empty_gradient_sums(like: tl.tensor) -> GradientSums:
+def _empty_gradient_sums(like: tl.tensor, TILE: tl.constexpr) -> GradientSums:
     zero = tl.full(like.shape, 0, tl.float32)
-    return GradientSums(dot=zero, largest_average=zero)
+    return GradientSums(dot=zero, largest_average=zero, exp_dot=_sum_vectors(zero, TILE))
+
+
+@triton.jit
+def _sum_vectors(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """A thread holds whole vectors, so this saves it registers and needs no exchange."""
+    SHAPE: tl.constexpr = (values.shape[0], values.shape[1] // TILE.vector, TILE.vector)
+    return tl.sum(tl.reshape(values, SHAPE), 2)
 
 
 @triton.jit
@@ -818,7 +841,8 @@ def _differentiate(
     # An ignored row was read as zeros, so it is finite, and a scale of 0 clears it.
     scale = tl.where(rows.is_counted, outputs.terms.gradient_scale, 0.0)
     gradient = gradient_at(visit, result, chunk, exp, scale)
-    return gradient, GradientSums(dot=dot, largest_average=largest_average)
+    exp_dot = lanes.exp_dot + _sum_vectors(weighted(exp, shifted), TILE)
+    return gradient, GradientSums(dot=dot, largest_average=largest_average, exp_dot=exp_dot)
 
 
 # New draws, by systematic sampling as in csrc/draws.h.
@@ -1042,7 +1066,9 @@ def sampled_pass(
         logits, inputs.probabilities, results.gradient, only_logits=only_logits
     )
     stride, draws = tiles.row_stride(logits), table_rows.drawn.shape[1]
-    _variant(classes, stride, draws, vector, logits.dtype, target_dtype, has_weight).launch(
+    metrics = None if outputs is None else outputs.metrics
+    kinds = logits.dtype, target_dtype, has_weight, metrics is not None
+    _variant(classes, stride, draws, vector, *kinds).launch(
         device,
         rows,
         inputs,
@@ -1052,6 +1078,7 @@ def sampled_pass(
         samples,
         kernel_updates(updates),
         results,
+        metrics,
     )
     if outputs is not None:
         reduce_loss(device, rows, results.terms, outputs, rule)
@@ -1075,6 +1102,7 @@ def _variant(
     dtype: torch.dtype,
     target_dtype: torch.dtype | None,
     has_weight: bool,
+    with_metrics: bool,
 ) -> Variant:
     # The kernel states the alignment of each access itself.
     types = operand_types(dtype, target_dtype, has_weight, width=1)
@@ -1083,6 +1111,7 @@ def _variant(
         "check": LabelCheck,
         "seeds": Int64s,
         "updates": KernelUpdates,
+        "metrics": Float32s if with_metrics else None,
     }
     only_logits = tiles.reads_only_logits(target_dtype, has_weight)
     tile = tiles.sampled_tile(classes, stride, draws, vector, only_logits, IS_INTERPRETED)

@@ -63,6 +63,12 @@ SAMPLED_BUILDS = [
     (Case(128_256, float32, "probabilities", True, draws=32), "sm_80"),
     (Case(262_144, bfloat16, "none", False, draws=256), "sm_90"),
 ]
+METRICS_BUILDS = [
+    (LANGUAGE_MODEL._replace(with_metrics=True), "sm_90"),
+    (Case(10, float32, "labels", False, with_metrics=True), "sm_80"),
+    (Case(4096, float32, "probabilities", True, draws=256, with_metrics=True), "sm_100"),
+    (Case(21_841, float16, "probabilities", False, with_metrics=True), "sm_90"),
+]
 SAMPLED_CASES = list(dict.fromkeys(case for case, _ in SAMPLED_BUILDS))
 
 
@@ -71,7 +77,8 @@ def case_id(case):
         return None
     draws = f"-{case.draws}-draws" if case.draws else ""
     dtype = str(case.dtype).removeprefix("torch.")
-    return f"{case.classes}-{dtype}-{case.target}{'-weight' * case.has_weight}{draws}"
+    options = "-weight" * case.has_weight + "-metrics" * case.with_metrics
+    return f"{case.classes}-{dtype}-{case.target}{options}{draws}"
 
 
 def sweep_except(builds, kept):
@@ -119,6 +126,7 @@ LAUNCHES = {
     STEP: "link_rows dense_rows reduce_rows scale_rows",
     STEP._replace(reduction="none"): "link_rows dense_rows scale_rows",
     STEP._replace(rows=LONG): "link_runs join_runs dense_rows reduce_rows scale_rows",
+    STEP._replace(with_metrics=True): "link_rows dense_rows finish_metrics reduce_rows scale_rows",
     STEP._replace(draws=4): "count_divisor sampled_rows reduce_rows commit_rows scale_rows",
     STEP._replace(draws=4, reduction="sum"): "sampled_rows reduce_rows commit_rows scale_rows",
     STEP._replace(draws=4, target="probabilities", rows=LONG): (
@@ -144,15 +152,18 @@ def test_no_sample_is_reserved_if_the_kernel_that_commits_it_does_not_load(compi
     assert launched == ["count_divisor", "sampled_rows", "reduce_rows"]
 
 
-@pytest.mark.parametrize("case", CASES + SAMPLED_CASES, ids=case_id)
+@pytest.mark.parametrize("case", [*CASES, *SAMPLED_CASES, *dict(METRICS_BUILDS)], ids=case_id)
 @pytest.mark.parametrize("offset", [0, 1])
 def test_arguments_are_what_their_kernels_were_built_for(compiler, case, offset):
     assert compiler(triton_compiler.argument_mismatches, case, offset) == []
 
 
 @pytest.mark.parametrize("target", ["labels", "probabilities"])
-def test_mode_batch_size_and_alignment_do_not_change_the_code_that_sums_a_row(compiler, target):
-    case = Case(1000, bfloat16, target, True)
+@pytest.mark.parametrize("with_metrics", [False, True])
+def test_mode_batch_size_and_alignment_do_not_change_the_code_that_sums_a_row(
+    compiler, target, with_metrics
+):
+    case = Case(1000, bfloat16, target, True, with_metrics=with_metrics)
     assert compiler(triton_compiler.update_runs_the_code_of_loss, case)
 
 
@@ -256,6 +267,17 @@ def check_both_sweeps_are_wide(sampled, code):
     accesses_per_window = sampled.constants["TILE"].block // (8 * 32 * sampled.warps)
     assert sampled.assembly.count("ld.global.v4.") == 3 * 2 * accesses_per_window
     assert sampled.assembly.count("st.global.cs.v4.") == 2 * accesses_per_window
+
+
+@pytest.mark.parametrize(
+    ("case", "architecture"), sweep_except(METRICS_BUILDS, {(10, "sm_80")}), ids=case_id
+)
+def test_metrics_take_no_more_registers_than_there_are(compiler, case, architecture, tmp_path):
+    builds = compiler(triton_compiler.build, case, NVIDIA[architecture])
+    code = read_without_spills(builds, tmp_path)
+    assert ("finish_metrics" in code) == (case.draws is None)
+    if case.classes == LANGUAGE_MODEL.classes:
+        check_both_sweeps_are_wide(builds["sampled_rows"], code["sampled_rows"])
 
 
 def test_padded_rows_of_an_odd_vocabulary_take_wide_accesses(compiler, tmp_path):

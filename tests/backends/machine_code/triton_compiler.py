@@ -26,6 +26,7 @@ class Case(NamedTuple):
     rows: int = 3
     reduction: str = "mean"
     stride: int | None = None  # of padded rows
+    with_metrics: bool = False
 
 
 class Build(NamedTuple):
@@ -201,7 +202,8 @@ def _step(case, offset=0):
             target = (
                 zeros(rows, dtype=torch.int64) if case.target == "labels" else zeros(*logits.shape)
             )
-            criterion(logits, target, index).sum().backward()
+            totals = zeros(5) if case.with_metrics else None
+            criterion(logits, target, index, totals=totals).sum().backward()
 
 
 def _fits(value, type_):
