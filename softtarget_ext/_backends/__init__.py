@@ -22,8 +22,8 @@ BACKENDS: dict[str, Backend] = {
     "torch": ReferenceBackend(),
 }
 # What the self-check has found, for a back end on a device. It passes for one type of logits and
-# one kind of table, or number of draws, at a time. It fails for all.
-_PASSED: set[tuple[str, torch.device, torch.dtype, torch.Size | None]] = set()
+# one kind of table, or number of draws, at a time, with metrics or without. It fails for all.
+_PASSED: set[tuple[str, torch.device, torch.dtype, torch.Size | None, bool]] = set()
 _FAILED: dict[tuple[str, torch.device], Unavailable] = {}
 
 
@@ -34,7 +34,11 @@ def available_backends(device: torch.device | str | int) -> list[str]:
 
 
 def backend_for_pass(
-    batch: Batch, table: TableTensors | TableRows, rule: Rule, loss_dtype: torch.dtype | None
+    batch: Batch,
+    table: TableTensors | TableRows,
+    rule: Rule,
+    loss_dtype: torch.dtype | None,
+    with_metrics: bool = False,
 ) -> Backend:
     """The back end for these operands. One that ``auto`` picks must pass its self-check first."""
     logits, asked = batch.logits, rule.options.backend
@@ -48,17 +52,17 @@ def backend_for_pass(
     if asked != "auto" or backend.self_check_sizes is None:
         return backend
     device, is_dense = logits.device, isinstance(table, DenseTensors)
-    key = name, device, logits.dtype, None if is_dense else table[0].shape[1:]
+    key = name, device, logits.dtype, None if is_dense else table[0].shape[1:], with_metrics
     # The check waits for the device, which a capture forbids, so it is left to the next eager call.
     if key in _PASSED or is_capturing(device):
         return backend
     check_operands(batch, table, rule)  # a caller's mistake is not the back end's fault
-    case = case_of(batch, table, rule, loss_dtype)
+    case = case_of(batch, table, rule, loss_dtype)._replace(with_metrics=with_metrics)
     for classes, copies in dict.fromkeys([*backend.self_check_sizes, (case.classes, 1)]):
         if fault := find_fault(backend, case._replace(classes=classes, copies=copies)):
             _FAILED[name, device] = Unavailable(f"it failed its self-check {fault}", is_broken=True)
             resolve_on_device.cache_clear()
-            return backend_for_pass(batch, table, rule, loss_dtype)
+            return backend_for_pass(batch, table, rule, loss_dtype, with_metrics)
     _PASSED.add(key)
     return backend
 

@@ -20,8 +20,8 @@ class Backend(Protocol):
     """Before it writes anything, a back end refuses what ``_checks.py`` refuses.
 
     In both passes, a batch with no target is observed, and ``outputs`` is written whole. What a
-    pass records has the same bits with or without ``outputs``, and whatever a row's position in
-    the batch or address in memory.
+    pass records has the same bits with or without ``outputs`` or their metrics, and whatever a
+    row's position in the batch or address in memory.
     """
 
     # The type of device on which ``auto`` considers it; None for every type.
@@ -37,9 +37,9 @@ class Backend(Protocol):
     def visit(self) -> Callable[..., Any] | None:
         """A whole call on a local table in one native call, if the back end has that.
 
-        It takes the arguments of ``TableAccess.visit`` with the table after the batch, allocates,
-        and runs the steps below. It gives False, with nothing written, where they must be run one
-        by one: to name the cause of a refusal, or to align an operand.
+        It takes the arguments of ``TableAccess.visit`` with the table after the batch and with no
+        metrics, allocates, and runs the steps below. It gives False, with nothing written, where
+        they must be run one by one: to name the cause of a refusal, or to align an operand.
         """
 
     def dense_pass(

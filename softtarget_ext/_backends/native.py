@@ -48,7 +48,7 @@ class _NativeBackend(ABC):
     ) -> None:
         if self._kernels.dense_pass(batch, table, rule, record, outputs):
             return
-        check_operands(batch, table, rule)
+        check_operands(batch, table, rule, outputs)
         # The operands are sound, so one of them starts where a GPU cannot load it whole.
         batch, aligned_table, rule = aligned(batch, table, rule)
         if not self._kernels.dense_pass(batch, aligned_table, rule, record, outputs):

@@ -158,7 +158,7 @@ class ReferenceBackend:
     def dense_pass(
         self, batch: Batch, table: DenseTensors, rule: Rule, record: bool, outputs: Outputs | None
     ) -> None:
-        check_operands(batch, table, rule)
+        check_operands(batch, table, rule, outputs)
         check_ranges(batch, len(table.visits), rule.options.ignore_index)
         terms, labels = _terms_of(batch, rule), _labels_of(batch)
         t, confidence = torch.full_like(terms.p, torch.nan), terms.p.new_ones(len(labels))

@@ -59,6 +59,7 @@ class Case(NamedTuple):
     has_probabilities: bool = False
     reduction: str = "mean"
     loss_dtype: torch.dtype = torch.float32
+    with_metrics: bool = False
 
     def __str__(self) -> str:
         draws = f" and {self.draws} draws" if self.draws else ""
@@ -167,7 +168,9 @@ def _expected(batch: Batch, table: TableTensors, rule: Rule, copies: int) -> dic
     assert target is not None
     batch = Batch(logits.double(), target.double() if target.dim() == 2 else target, samples)
     rule = rule._replace(weight=None if rule.weight is None else rule.weight.double())
-    case = Case(_CPU, torch.float64, logits.shape[1], copies, loss_dtype=torch.float64)
+    case = Case(
+        _CPU, torch.float64, logits.shape[1], copies, loss_dtype=torch.float64, with_metrics=True
+    )
     expected = _run(ReferenceBackend(), batch, table, rule, case)
     if isinstance(table, SampledTensors):
         # The averages that the new draws come from. Only a repeated sample's first row counts.
@@ -204,6 +207,7 @@ def _run(
         placed(unwritten(case.loss_dtype, *loss_shape)),
         padded(unwritten(gradient_dtype(batch.logits), rows, case.classes)),
         placed(unwritten(wide, 2, rows)),
+        placed(unwritten(wide, 4, rows)) if case.with_metrics else None,
     )
     if isinstance(table, DenseTensors):
         backend.dense_pass(batch, table, rule, True, outputs)
@@ -228,6 +232,8 @@ def _run(
         "averages": _averages(type(table)(stored, visits), case.classes),
         "labels": torch.cat(label_check),
     }
+    if outputs.metrics is not None:
+        results["metrics"] = outputs.metrics
     return {name: result.cpu().double() for name, result in results.items()}
 
 

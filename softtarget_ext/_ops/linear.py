@@ -413,7 +413,7 @@ def _chunk_pass(
     gradient = padded if dtype is padded.dtype else torch.empty_like(padded, dtype=dtype)
     loss = padded.new_empty(count, dtype=arithmetic_dtype(padded))
     outputs = Outputs(loss, gradient[:, :classes], loss.new_empty(2, count), metrics)
-    backend = backend_for_pass(batch, rows, rule, loss.dtype)
+    backend = backend_for_pass(batch, rows, rule, loss.dtype, metrics is not None)
     backend.sampled_pass(batch, rows, rule, updates, outputs)
     if scales is not None:
         is_scaled = backend.backward(outputs.gradient, outputs.factors, scales, batch.logits)

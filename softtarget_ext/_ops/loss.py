@@ -276,7 +276,7 @@ def _visit(
     loss_dtype: torch.dtype | None,
     with_metrics: bool,
 ) -> tuple[Any, ...] | None:
-    backend = backend_for_pass(batch, table, rule, loss_dtype)
+    backend = backend_for_pass(batch, table, rule, loss_dtype, with_metrics)
     with lock_of(table):
         outputs: Any = (
             not with_metrics
@@ -344,7 +344,7 @@ def _sampled_pass(
 ) -> tuple[Outputs | None, Updates | None]:
     outputs = _allocate_outputs(batch, rule, loss_dtype, with_metrics)
     updates = allocate_updates(rows) if record else None
-    backend = backend_for_pass(batch, rows, rule, loss_dtype)
+    backend = backend_for_pass(batch, rows, rule, loss_dtype, with_metrics)
     backend.sampled_pass(batch, rows, rule, updates, outputs)
     return outputs, updates
 

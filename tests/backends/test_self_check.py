@@ -175,6 +175,22 @@ def test_a_pass_in_evaluation_does_not_vouch_for_the_draws(monkeypatch):
         criterion.train()(logits, target, index)
 
 
+@each_table
+@pytest.mark.parametrize("call", ["forward", "linear"])
+def test_a_pass_without_metrics_does_not_vouch_for_them(monkeypatch, draws, call):
+    class TakesEveryTie(Candidate):
+        def spoil(self, batch, outputs):
+            if outputs.metrics is not None:
+                outputs.metrics[1, batch.target == batch.logits.shape[1] - 1] = 1
+
+    monkeypatch.setitem(BACKENDS, "cuda", TakesEveryTie())
+    criterion, (logits, *rest) = filled_criterion(draws=draws), random_rows([4])
+    operands = (logits, *rest) if call == "forward" else (logits, torch.eye(CLASSES), *rest)
+    getattr(criterion, call)(*operands)
+    with pytest.warns(RuntimeWarning, match="the metrics"):
+        getattr(criterion, call)(*operands, totals=torch.zeros(5))
+
+
 def test_the_torch_back_end_refuses_a_capture_by_name():
     criterion = filled_criterion(backend="torch")
     with (
@@ -249,9 +265,15 @@ def test_the_emulated_cuda_kernels_pass(monkeypatch, checks, draws):
 @pytest.mark.parametrize(
     "features",
     [
-        {"has_weight": True, "has_probabilities": True},
+        {"has_weight": True, "has_probabilities": True, "with_metrics": True},
         {"draws": 1, "has_probabilities": True},
-        {"draws": 256, "padding": 11, "has_weight": True, "reduction": "none"},
+        {
+            "draws": 256,
+            "padding": 11,
+            "has_weight": True,
+            "reduction": "none",
+            "with_metrics": True,
+        },
     ],
     ids=["dense", "sampled", "padded"],
 )

@@ -89,8 +89,9 @@ def test_the_loss_of_logits(backend, build, case):
 
     # A sampled table's visits are burn-in, a first draw, a hold and a draw that keeps old ones.
     calls = [(labels, True), (probabilities, True), (probabilities, True), (labels, True)]
-    for target, record in [*calls, (labels, False), (relabelled, True)]:
-        loss = criterion(logits, target.to(DEVICE), index, record=record)
+    for number, (target, record) in enumerate([*calls, (labels, False), (relabelled, True)]):
+        totals = torch.zeros(5, device=DEVICE) if number in (2, 3) else None
+        loss = criterion(logits, target.to(DEVICE), index, record=record, totals=totals)
         check_gradients(loss, logits, 3, retain_graph=True)  # scaled into a new tensor
         check_gradients(loss, logits, 2)  # and in place
     criterion.observe(logits, index)
@@ -117,7 +118,8 @@ def test_linear(backend, rows, classes, dtype, reduction):
         (torch.randn(size, 16) / 2).to(dtype).to(DEVICE).requires_grad_()
         for size in (rows, classes)
     )
-    for _ in range(3):  # burn-in, a first draw, and a draw that keeps old ones
-        loss = criterion.linear(input, weight, labels.to(DEVICE), index.to(DEVICE))
+    # Burn-in, a first draw, and a draw that keeps old ones.
+    for totals in (None, None, torch.zeros(5, device=DEVICE)):
+        loss = criterion.linear(input, weight, labels.to(DEVICE), index.to(DEVICE), totals=totals)
         check_gradients(loss, (input, weight), 2)
     check_table(criterion)
