@@ -69,7 +69,7 @@ def gathering_weights(model: nn.Module) -> Iterator[None]:
     if not any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         yield
         return
-    from deepspeed.zero import GatheredParameters
+    from deepspeed import zero
 
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     inner = {module for each in lists for block in each for module in block.modules()}
@@ -80,12 +80,12 @@ def gathering_weights(model: nn.Module) -> Iterator[None]:
         if module not in inner
         for parameter in module.parameters(recurse=False)
     )
-    with GatheredParameters(list(rest)), contextlib.ExitStack() as hooks:
+    with zero.GatheredParameters(list(rest)), contextlib.ExitStack() as hooks:
         running = hooks.enter_context(contextlib.ExitStack())
 
         def gather(block: nn.Module, _: Any) -> None:
             own = [parameter for parameter in block.parameters() if parameter not in rest]
-            running.enter_context(GatheredParameters(own))
+            running.enter_context(zero.GatheredParameters(own))
 
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(gather))
