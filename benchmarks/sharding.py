@@ -17,8 +17,8 @@ def arguments_for(setup: str) -> dict[str, Any]:
     """Those of ``TrainingArguments``."""
     if setup == "fsdp2":
         return {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
-    if setup == "compile":
-        return {"torch_compile": True}
+    if not setup.startswith("zero"):  # under DDP
+        return {"torch_compile": setup == "compile"}
     config = {
         "zero_optimization": {
             "stage": int(setup.removeprefix("zero")),

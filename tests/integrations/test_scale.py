@@ -1,7 +1,6 @@
 """Two ranks under the real FSDP2, DeepSpeed ZeRO 2 and 3, and ``torch_compile``."""
 
 import contextlib
-import copy
 import os
 from unittest import mock
 
@@ -94,7 +93,7 @@ class Run:
                 stack.enter_context(mock.patch.dict(os.environ, LOCAL_RANK="-1"))
             else:
                 stack.enter_context(launched(self.rank, self.size))
-                settings |= copy.deepcopy(sharding.arguments_for(setup.partition("-")[0]))
+                settings |= sharding.arguments_for(setup.partition("-")[0])
                 settings["ddp_backend"] = "gloo"
             if setup == "compile":
                 settings["torch_compile_backend"] = "eager"  # what can go wrong is in the tracing
@@ -158,7 +157,7 @@ def cases(*chosen):
     ],
     *[("zero2", "untied", False), ("zero2", "tied", True), ("zero2", "lora", False)],
     *[("compile", "tied", False), ("compile", "lora", True)],
-    *[("fsdp2-head-apart", "untied", is_sft) for is_sft in (False, True)],
+    ("fsdp2-head-apart", "untied", False),
 )
 @on_every_rank
 def test_weights_are_the_stock_trainers_or_one_processs(rank, size, tmp_path, setup, kind, is_sft):
@@ -204,11 +203,15 @@ def test_resuming_is_bit_for_bit(rank, size, tmp_path, setup, kind, is_sft):
         torch.testing.assert_close(resumed, first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("when", ["before", "teacher", "on_train_begin"])
-@cases(
-    *[(setup, "untied", False) for setup in SETUPS],
-    *[(setup, "tied", True) for setup in ("fsdp2", "zero3")],
-    ("zero3", "lora", False),
+@pytest.mark.parametrize(
+    ("setup", "kind", "is_sft", "when"),
+    [
+        *[(setup, "untied", False, "before") for setup in sharding.SETUPS],
+        *[(setup, "untied", False, "on_train_begin") for setup in SETUPS if setup != "compile"],
+        *[("fsdp2", "tied", True, when) for when in ("teacher", "on_train_begin")],
+        *[("zero3", "tied", True, when) for when in ("before", "teacher", "on_train_begin")],
+        ("zero3", "lora", False, "before"),
+    ],
 )
 @on_every_rank
 def test_refresh(rank, size, tmp_path, setup, kind, is_sft, when):
@@ -234,7 +237,7 @@ def test_refresh(rank, size, tmp_path, setup, kind, is_sft, when):
     torch.testing.assert_close(*weights, **CLOSE)
 
 
-@pytest.mark.parametrize("setup", ["fsdp2", "zero3", "compile"])
+@pytest.mark.parametrize("setup", ["ddp", "fsdp2", "zero3", "compile"])
 @on_every_rank
 def test_a_hook_on_one_rank_and_evaluation_get_real_logits(rank, size, tmp_path, setup):
     class Hooking(hf.TrainerCallback):

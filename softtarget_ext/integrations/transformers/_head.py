@@ -59,7 +59,7 @@ class OutputLayer:
         base, self._linear = base_model(self._model), _active_linear(output_head(self._model))
         if not _is_plain(self._linear):
             return f"the output layer is a {type(self._linear).__name__}, and no plain nn.Linear"
-        hooks = hooks_on_logits(wrapped or self._model)
+        hooks = hooks_on_logits(self._model, wrapped or self._model)
         facts = self._linear, base.forward, getattr(base, "loss_function", None), _transforms(base)
         if facts != self._tried:
             with _suspended(hooks):
@@ -172,13 +172,13 @@ class Hook(NamedTuple):
     key: int
 
 
-def hooks_on_logits(model: nn.Module) -> list[Hook]:
+def hooks_on_logits(model: nn.Module, wrapped: nn.Module) -> list[Hook]:
     """The hooks that would be handed the logits, or whatever stood in for them."""
     head = _active_linear(output_head(model))
-    path = next((name for name, module in model.named_modules() if module is head), "")
+    path = next((name for name, module in wrapped.named_modules() if module is head), "")
     tables = {"every module": _compat.hook_tables(None, with_inputs=True)}
     for name in itertools.accumulate(path.split("."), "{}.{}".format, initial=""):
-        module = model.get_submodule(name[1:])
+        module = wrapped.get_submodule(name[1:])
         tables[name[1:] or "the model"] = _compat.hook_tables(module, with_inputs=False)
         for child_name, child in module.named_children():  # such as a cap, or a loss
             if not (child is head or isinstance(child, nn.Embedding) or any(child.children())):

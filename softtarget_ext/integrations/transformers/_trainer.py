@@ -175,11 +175,12 @@ class SoftTargetMixin(_Base):
         if PROBABILITIES in inputs and next_loss is not Trainer.compute_loss:
             raise ValueError("with a compute_loss of your own, labels must be class numbers")
         self.criterion.train()
+        unwrapped: Any = self.model
         loss = BatchLoss(inputs, self.__criterion_for)
         if _trl_head.is_sft(self):
             is_trls = next_loss is _trl_head.sft_trainer_class().compute_loss
             obstacle = "compute_loss asks for them"
-            with _trl_head.replacing_head(self, is_trls and not hooks_on_logits(model)):
+            with _trl_head.replacing_head(self, is_trls and not hooks_on_logits(unwrapped, model)):
                 result = loss.run(forward, None)
         else:
             obstacle = self.__obstacle_to_fusing(model, inputs, next_loss, return_outputs)
