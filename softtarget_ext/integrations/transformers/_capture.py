@@ -173,7 +173,7 @@ class Capture:
             num_classes = checked_count("num_classes", num_classes, 2)
         self._kept_classes = num_classes
         self._base = base_model(teacher)
-        self._config = getattr(self._base, "config", None)
+        self._config: Any = getattr(self._base, "config", None)
         self._parameters = set(inspect.signature(self._base.forward).parameters)
         weights = itertools.chain(teacher.parameters(), teacher.buffers())
         weight = next((each for each in weights if each.is_floating_point()), torch.empty(0))
