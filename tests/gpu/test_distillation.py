@@ -90,6 +90,7 @@ def test_each_replay_adds_to_the_totals(backend, call, temperature):
 
 
 @each_temperature
+@pytest.mark.usefixtures("fresh_choice")  # in a rehearsal, draw_classes picks the stand-in
 def test_neither_drawing_nor_the_loss_waits_for_the_device(backend, temperature):
     criterion = DistillationLoss(backend=backend.name, temperature=temperature).to(DEVICE)
     ((input, weight, labels, _),) = make_lessons(1, *fitted(ROWS, 1001))
