@@ -1,5 +1,6 @@
 """``add_teacher_draws``: each entry is the teacher's prediction of its token in the item alone."""
 
+import multiprocessing
 import random
 import subprocess
 import sys
@@ -423,14 +424,15 @@ def test_new_weights_give_new_draws_and_are_never_pickled(tmp_path):
     assert sorted((tmp_path / "texts").iterdir()) == files
 
 
-def test_the_result_is_on_disk_until_exit(gpt2, cache):
-    with mock.patch("atexit.register") as register:
-        result = add_teacher_draws(TEXTS, gpt2)
-    (file,) = result.cache_files
-    assert cache in Path(file["filename"]).parents
-    for call in register.mock_calls:
-        call.args[0](*call.args[1:], **call.kwargs)
-    assert not list(cache.iterdir())
+def test_the_result_is_on_disk_until_its_process_ends(gpt2, cache):
+    (file,) = add_teacher_draws(TEXTS, gpt2).cache_files
+    worker = multiprocessing.get_context("fork").Process(
+        target=_capture._folder_until_exit, args=(cache,)
+    )
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
+    assert list(cache.iterdir()) == [Path(file["filename"]).parent]
 
 
 def test_the_result_is_written_in_parts(gpt2, monkeypatch):

@@ -4,10 +4,10 @@ Models differ in what they make of left padding and of packed rows. So each item
 documents, without padding, and those are padded on the right, whatever the data collator does.
 """
 
-import atexit
 import hashlib
 import inspect
 import itertools
+import multiprocessing.util
 import shutil
 import tempfile
 from collections import defaultdict
@@ -558,5 +558,7 @@ def _folder_until_exit(parent: Path) -> Path:
     """Not the system's temporary folder, which is often in memory."""
     Path(parent).mkdir(parents=True, exist_ok=True)
     folder = tempfile.mkdtemp(prefix="teacher-draws-", dir=parent)
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    # Unlike atexit, this runs when a forked worker ends, and only in the process that asks for it.
+    options = {"ignore_errors": True}
+    multiprocessing.util.Finalize(None, shutil.rmtree, (folder,), options, exitpriority=0)
     return Path(folder)
