@@ -214,7 +214,8 @@ def test_a_plain_module_and_class_probabilities():
     dataset = Dataset.from_dict({"features": features.tolist(), "label": [[0.2, 0.7, 0.1]] * 5})
     result = add_teacher_draws(dataset, teacher, draws=DRAWS)
     assert_drawn_from([row for (row,) in result["teacher_draws"]], teacher(features).detach())
-    assert result[0]["teacher_info"] == [{"label": 1, "temperature": 1.0, "num_classes": 3}]
+    info = {"label": 1, "check_bit": mock.ANY, "temperature": 1.0, "num_classes": 3}
+    assert result[0]["teacher_info"] == [info]
 
 
 def test_temperature_and_fewer_classes(gpt2):
@@ -222,6 +223,7 @@ def test_temperature_and_fewer_classes(gpt2):
     options = {"temperature": 2.5, "num_classes": 10}
     result = add_teacher_draws(Dataset.from_list(items), gpt2, draws=DRAWS, **options)
     assert_predicts(result["teacher_draws"], gpt2, items, lambda logits: logits[:, :10] / 2.5)
+    options |= {"check_bit": mock.ANY}
     assert result[0]["teacher_info"] == [{"label": n, **options} for n in items[0]["input_ids"]]
 
 

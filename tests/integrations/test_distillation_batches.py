@@ -396,7 +396,8 @@ FAULTS = {
         "position 5 is 7, but the draws there were made for the label 63",
     ),
     "shifted tokens": (last(input_ids=_rolled, labels=_rolled), "does not line up"),
-    "shifted draws": (last(teacher_draws=_rolled), "position 5 has a label but no draws"),
+    "shifted draws": (last(teacher_draws=_rolled), "does not line up"),
+    "emptied entry": (_last_entry([]), "position 5 has a label but no draws"),
     "labelled now": (last(labels=lambda _: TOKENS[10]), "position 1 has a label but no draws"),
     "temperatures": (
         then(lambda: named(new_items(), temperature=2)),
@@ -428,6 +429,25 @@ def test_wrong_data_is_refused_at_once_or_in_its_batch(fault):
             DrawsCollator(stored, PADDED, Task.CAUSAL, CLASSES, None)
     with pytest.raises(ValueError, match=message):
         load(dataset.to_iterable_dataset(), PADDED)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [_rolled, lambda entries: [[], *entries[:-1]], lambda _: named(UNLABELLED)[1]["teacher_draws"]],
+)
+def test_draws_that_have_moved_are_refused_where_no_mask_shows_it(change):
+    dataset = edited(named(UNLABELLED), 8, teacher_draws=change)
+    with pytest.raises(ValueError, match=r"item 8 of the training set: its draws have been moved"):
+        DrawsCollator(dataset, PADDED, Task.CAUSAL, CLASSES, None)
+
+
+def test_the_stored_format_stays_as_it_is():
+    item = named([{"input_ids": [5, 6, 7, 8, 9], "labels": [5, -100, 7, 8, 9]}], width=2)[0]
+    assert item["teacher_draws"] == [[-1, -1], [], [7, 7], [8, 8], [9, 9]]
+    assert item["teacher_info"] == [
+        {"label": label, "check_bit": bit, "temperature": 1.0, "num_classes": CLASSES}
+        for label, bit in [(5, True), (-100, False), (7, True), (8, True), (9, False)]
+    ]
 
 
 def test_a_fault_is_found_far_into_the_data_and_named():

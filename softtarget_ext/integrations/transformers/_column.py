@@ -22,10 +22,17 @@ NO_TEACHER = -1  # each draw of a label that no teacher can predict, such as a c
 DRAWS_TYPE = pa.list_(pa.list_(pa.int32()))
 # Parquet stores a value that repeats in next to no space.
 INFO_TYPE = pa.list_(
-    pa.struct({"label": pa.int32(), "temperature": pa.float64(), "num_classes": pa.int32()})
+    pa.struct(
+        {
+            "label": pa.int32(),
+            "check_bit": pa.bool_(),
+            "temperature": pa.float64(),
+            "num_classes": pa.int32(),
+        }
+    )
 )
-
 _TYPES = {DRAWS_COLUMN: DRAWS_TYPE, INFO_COLUMN: INFO_TYPE}
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # the usual multiplier of a hash
 
 Integers = NDArray[np.integer[Any]]
 
@@ -33,7 +40,7 @@ Integers = NDArray[np.integer[Any]]
 class Entries(NamedTuple):
     """The teacher's columns of some items, position after position.
 
-    ``labels`` is None, and the two sets are empty, where the companion column is gone.
+    Where the companion column is gone, the last four are None or empty.
     """
 
     is_null: NDArray[np.bool_]  # for each item
@@ -41,6 +48,7 @@ class Entries(NamedTuple):
     counts: Integers  # for each position, its number of draws
     draws: Integers  # flat
     labels: Integers | None  # for each position, what its draws were for
+    check_bits: NDArray[np.bool_] | None  # for each position
     temperatures: set[float]  # the least and the greatest, of the positions that have draws
     class_counts: set[int]  # likewise
 
@@ -70,8 +78,10 @@ def with_draws(
             f"got {len(draws)} rows of draws for {is_labelled.sum()} labels, "
             f"and {len(labels)} positions for items of {lengths.sum()}"
         )
-    entries = to_lists(is_labelled * draws.shape[1], pa.array(draws.ravel(), pa.int32()))
-    facts = labels, np.full(len(labels), float(temperature)), np.full(len(labels), num_classes)
+    counts = is_labelled * draws.shape[1]
+    entries = to_lists(counts, pa.array(draws.ravel(), pa.int32()))
+    settings = (np.full(len(labels), each) for each in (float(temperature), num_classes))
+    facts = labels, _check_bits(draws.ravel(), counts), *settings
     fields = list(INFO_TYPE.value_type)
     info = pa.StructArray.from_arrays(
         [pa.array(fact, field.type) for fact, field in zip(facts, fields, strict=True)],
@@ -90,16 +100,26 @@ def read_entries(items: pa.Table) -> Entries:
     draws = _whole(entries.flatten(), DRAWS_COLUMN).to_numpy()
     is_null = stored.is_null().to_numpy(zero_copy_only=False)
     if INFO_COLUMN not in items.column_names:
-        return Entries(is_null, lengths, counts, draws, None, set(), set())
+        return Entries(is_null, lengths, counts, draws, None, None, set(), set())
     info = read_column(items, INFO_COLUMN)
     if not np.array_equal(lengths_of(info), lengths):
         raise ValueError(
             f"{DRAWS_COLUMN!r} does not line up with {INFO_COLUMN!r}, which has another length in "
             "some items: whatever cuts or replaces one of them must do the same to the other"
         )
-    labels, *facts = (_whole(each, INFO_COLUMN).to_numpy() for each in info.flatten().flatten())
+    labels, bits, *facts = (np.asarray(_whole(f, INFO_COLUMN)) for f in info.flatten().flatten())
     temperatures, class_counts = (_extremes(fact[counts > 0]) for fact in facts)
-    return Entries(is_null, lengths, counts, draws, labels, temperatures, class_counts)
+    return Entries(is_null, lengths, counts, draws, labels, bits, temperatures, class_counts)
+
+
+def is_displaced(entries: Entries) -> NDArray[np.bool_]:
+    """For each position, whether it has draws that are surely not those that were stored there."""
+    if entries.check_bits is None or not len(entries.draws):
+        return np.zeros(len(entries.counts), bool)
+    firsts = entries.draws.take(offsets_of(entries.counts)[:-1], mode="clip")
+    is_other = _check_bits(entries.draws, entries.counts) != entries.check_bits
+    displaced: NDArray[np.bool_] = is_other & (entries.counts > 0) & (firsts != NO_TEACHER)
+    return displaced
 
 
 def read_column(items: pa.Table, name: str) -> pa.Array:
@@ -136,6 +156,18 @@ def offsets_of(lengths: Integers) -> Integers:
 
 def to_lists(lengths: Integers, values: pa.Array) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), values)
+
+
+def _check_bits(draws: Integers, counts: Integers) -> NDArray[np.bool_]:
+    """A hash of each entry, to tie it to its label. One bit will do, since entries move together.
+
+    It is part of the format, and must not change.
+    """
+    bits, offsets = np.zeros(len(counts), bool), offsets_of(counts[counts > 0])
+    ends = (draws[offsets[:-1]].astype(np.int64) + draws[offsets[1:] - 1]).view(np.uint64)
+    mixed = ends * _GOLDEN_RATIO
+    bits[counts > 0] = (mixed ^ (mixed >> np.uint64(32))) * _GOLDEN_RATIO >> np.uint64(63)
+    return bits
 
 
 def _extremes(values: NDArray[Any]) -> set[Any]:

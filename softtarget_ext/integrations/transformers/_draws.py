@@ -15,7 +15,15 @@ from transformers import default_data_collator
 from ..._operands import MAX_DRAWS
 from . import _alignment, _datasets
 from ._alignment import Misfit, Stored, joined, length_of, token_key
-from ._column import DRAWS_COLUMN, NO_TEACHER, Entries, Integers, offsets_of, read_entries
+from ._column import (
+    DRAWS_COLUMN,
+    NO_TEACHER,
+    Entries,
+    Integers,
+    is_displaced,
+    offsets_of,
+    read_entries,
+)
 from ._datasets import Columns, Items, Reader, has_draws, without_draws
 from ._numbering import (
     Collator,
@@ -97,6 +105,9 @@ class DrawsCollator:
         if not self._are_draws_checked:
             self._check_teacher(entries)
             self._check_draws(entries)
+            if (displaced := is_displaced(entries)).any():
+                cause = "its draws have been moved or edited since they were captured"
+                raise _alignment.out_of_line(items.numbers[_first_item(entries, displaced)], cause)
         if not self._task.labels_tokens:
             return Stored(entries, None)
         tokens = [_get(item, token_key(self._task)) for item in items.inputs]
@@ -210,12 +221,17 @@ def _suspects(entries: Entries, own_labels: Sequence[Any]) -> set[int]:
     null = set(np.flatnonzero(entries.is_null)[:1].tolist())
     if (labels := joined(own_labels, entries.lengths)) is None:
         return null
-    is_empty, ends = entries.counts == 0, entries.lengths.cumsum()
+    is_empty = entries.counts == 0
     signs = [is_empty]
     if entries.labels is not None:
         signs.append(~is_empty & (labels != entries.labels))
     signs = [sign & (labels != IGNORED) for sign in signs]
-    return null | {int(ends.searchsorted(sign.argmax(), "right")) for sign in signs if sign.any()}
+    return null | {_first_item(entries, sign) for sign in signs if sign.any()}
+
+
+def _first_item(entries: Entries, is_marked: NDArray[np.bool_]) -> int:
+    """The item that has the first of these positions."""
+    return int(entries.lengths.cumsum().searchsorted(is_marked.argmax(), "right"))
 
 
 def _gather(
