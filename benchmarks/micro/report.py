@@ -101,11 +101,6 @@ class Results:
     def share(self, contender: str, of: str = "plain", key: str = "seconds") -> float:
         return self.where(contender=contender).over(self.where(contender=of), key)
 
-    def is_interleaved(self) -> bool:
-        """Whether all of these timings took their turns together."""
-        turns = [row["turn"] for row in self.rows]
-        return turns == sorted(turns)
-
 
 def write_report(path: Path, folder: Path) -> str:
     """Whatever the file lacks is left out, so part of a run gives part of the report."""
@@ -233,9 +228,8 @@ def _margins(results: Results, title: str, bandwidth: float) -> str:
         float32 = both.where(contender=name, dtype="float32")
         for dtype, group in both.each("dtype"):
             ours = group.where(contender=name)
-            is_comparable = dtype != "float32" and both.is_interleaved()
             ratios = [group.share(name, of=other) for other in by_hand]
-            ratios.append(ours.over(float32) if is_comparable else math.nan)
+            ratios.append(ours.over(float32) if dtype != "float32" else math.nan)
             copied = _number(_moved_bytes(group) / ours.median() / bandwidth, ".0%")
             lines.append([f"{shape} {dtype}", _micro(ours.median()), *map(_number, ratios), copied])
     header = ["Batch", "µs", *(f"Share of {CONTENDERS[other].lower()}" for other in by_hand)]

@@ -198,19 +198,23 @@ def test_the_published_results_are_reported(path, tmp_path):
 
 @pytest.mark.parametrize("count", [0, 2])
 def test_a_run_cut_short_is_reported(count, tmp_path):
-    saved = json.loads((SAVED / "cuda.json").read_text())
-    path = tmp_path / "cuda.json"
-    path.write_text(json.dumps(saved | {"results": saved["results"][:count]}))
+    saved = json.loads((SAVED / "cpu.json").read_text())
+    eager = Results(saved["results"]).where(benchmark="eager", shape="128x10", dtype="float32")
+    rows = [saved["results"][0], *eager.rows]  # the copy comes first
+    path = tmp_path / "cpu.json"
+    path.write_text(json.dumps(saved | {"results": rows[:count]}))
     report = write_report(path, tmp_path)
     assert ("128x10 float32" in report) == bool(count)
     assert "nan" not in report
 
 
-def test_types_that_did_not_share_their_turns_are_not_compared(tmp_path):
-    saved = json.loads((SAVED / "cuda.json").read_text())
-    rows = Results(saved["results"]).where(benchmark="eager", shape="128x10").rows
+def test_a_replay_is_reported_for_one_step(tmp_path):
+    replay = {"benchmark": "replay", "device": "cuda", "shape": "128x10", "dtype": "float32"}
+    rows = [
+        {**replay, "contender": name, "steps": 10, "seconds": seconds}
+        for name, seconds in [("plain", 4e-3), ("cuda", 2e-3), ("triton", 3e-3)]
+    ]
     path = tmp_path / "cuda.json"
-    for keys, is_compared in [(("dtype", "turn"), False), (("turn", "dtype"), True)]:
-        rows.sort(key=lambda row, keys=keys: [row[key] for key in keys])
-        path.write_text(json.dumps(saved | {"results": rows}))
-        assert ("Share of float32" in write_report(path, tmp_path)) == is_compared
+    path.write_text(json.dumps({"setup": {}, "results": rows}))
+    report = write_report(path, tmp_path)
+    assert "| 128x10 float32 | 400 | 200 | 300 | 0.50 | 0.75 | 1.50 |" in report
