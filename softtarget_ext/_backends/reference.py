@@ -1,4 +1,7 @@
-"""The ``torch`` back end: ``docs/rule.md`` in plain PyTorch, for any device and for float64."""
+"""The ``torch`` back end: the rule in plain PyTorch, for any device and for float64.
+
+``docs/settings.md`` states that rule.
+"""
 
 from typing import NamedTuple
 

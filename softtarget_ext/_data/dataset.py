@@ -34,7 +34,17 @@ class IndexedDataset(Dataset[Any]):
     Attributes are read, assigned and deleted on the wrapped data set, so ``wrapped.transform = t``
     and ``wrapped.set_epoch(e)`` take effect. A subclass keeps as its own those that its
     constructor sets, or that the data set lacks. The wrapper of an ``ImageFolder`` is an instance
-    of ``ImageFolder`` too.
+    of ``ImageFolder`` too, but inherits no behaviour. There are exceptions:
+
+    - A ``Subset``, a data pipe, or an object that is no torch ``Dataset`` shows through only in a
+      loader's worker or a spawned process. Other code would take it apart and lose the numbers.
+    - A ``datasets.Dataset`` with a transform shows through only in a worker, so that ``Trainer``
+      keeps the columns that the transform reads. Set the transform before wrapping, or on the
+      wrapper.
+    - A class with ``__slots__`` or a built-in base never does. Test ``wrapped.dataset``.
+
+    ``wrapped[name]`` gives a stored column in ``column_names``, and ``remove_columns`` returns a
+    wrapped set. A data set's ``__getitems__`` is used, and must return one item for each key.
 
     A sample's number is its position in ``dataset``, so wrap after splitting and concatenating.
     A ``Subset`` taken afterwards keeps the numbers of the whole set, and two wrapped sets both

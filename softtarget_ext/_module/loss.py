@@ -471,6 +471,10 @@ class SoftTargetLoss(nn.CrossEntropyLoss):
     def track(self, loader: Loader, *, lookahead: int = 0) -> Loader:
         """A copy of ``loader`` with the same batches, which tells this loss the samples in each.
 
+        A ``collate_fn`` may drop unreadable items, and a batch with no rows needs no call. One that
+        fills the gaps must leave the other rows where they were. To find dropped or reordered rows,
+        items may also be collated alone; the global random generators are restored afterwards.
+
         Args:
             loader: A ``DataLoader`` over a map-style data set, whose ``collate_fn`` keeps one row
                 for each item, in order; or a prefetcher that holds one as an attribute; or what

@@ -187,8 +187,8 @@ def test_the_report_refuses_an_empty_folder(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_the_manual_has_the_tables_of_the_committed_results(name):
-    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+def test_the_readme_has_the_tables_of_the_committed_results(name):
+    page = (COMMITTED.parent / "README.md").read_text(encoding="utf-8")
     made = report.tables(STUDIES[name], results.read(COMMITTED, Setting))
     assert made["best"] in page
     assert made["last"] in page

@@ -1,4 +1,4 @@
-"""The pages on Transformers and language models, and the language models' examples."""
+"""What the manual says of the trainer, and the language models' examples."""
 
 import re
 import runpy
@@ -7,10 +7,19 @@ import sys
 import pytest
 import torch
 
+from softtarget_ext import SoftTargetLoss
 from tests.support.docs import ROOT, python_blocks, run_page
 from tests.support.libraries import needs
 
-from .tiny import VOCABULARY, hf, new_arguments, new_data, new_model, new_tokenizer
+from .tiny import (
+    VOCABULARY,
+    SoftTargetTrainer,
+    hf,
+    new_arguments,
+    new_data,
+    new_model,
+    new_tokenizer,
+)
 
 
 @pytest.fixture
@@ -27,8 +36,28 @@ def run_example(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_the_page_on_transformers():
-    run_page("docs/transformers.md")
+def test_a_classifier_with_options_with_a_teacher_and_with_a_criterion(tmp_path):
+    config = hf.BertConfig(vocab_size=20, hidden_size=12, num_hidden_layers=1, num_labels=3)
+    train_set = [{"input_ids": [1, token], "label": token % 3} for token in range(2, 18)]
+
+    def new_trainer(**options):
+        model = hf.BertForSequenceClassification(config)
+        args = hf.TrainingArguments(str(tmp_path), num_train_epochs=4)
+        return SoftTargetTrainer(model, args, train_dataset=train_set, **options)
+
+    teaching = new_trainer(softtarget={"gamma": 0.3})
+    teaching.train()
+    assert (teaching.criterion.visits == 4).all()
+
+    learning = new_trainer(softtarget={"online": False})
+    learning.refresh(teaching.model)
+    taught = learning.criterion.averages(range(16))
+    learning.train()
+    assert learning.criterion.averages(range(16)).equal(taught)
+
+    criterion = SoftTargetLoss.selc(len(train_set), config.num_labels, burn_in=1)
+    new_trainer(criterion=criterion).train()
+    assert (criterion.visits == 4).all()
 
 
 def test_the_readme_trainer(tmp_path):

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from tests.support.docs import ROOT, run_page
+from tests.support.docs import ROOT
 from tests.support.libraries import needs
 from tests.support.world import LOOPBACK, SCENARIO_TIMEOUT_SECONDS
 
@@ -86,10 +86,6 @@ def test_mixed_precision(run_here):
 def test_framework(run_here, tmp_path, library):
     needs(library)
     assert_learned(run_here(f"train_{library}.py", tmp_path))
-
-
-def test_the_manual():
-    run_page("docs/stacks.md")
 
 
 @pytest.mark.sweep

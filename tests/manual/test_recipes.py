@@ -1,5 +1,6 @@
-"""Each recipe in the manual runs, and its last step has the gradient of its method's formula."""
+"""Each recipe in the examples runs, and its last step has its method's gradient."""
 
+import ast
 import copy
 
 import numpy as np
@@ -14,14 +15,14 @@ from tests.support.libraries import needs
 
 pytestmark = pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning")
 
-PAGE = "docs/recipes.md"
+SCRIPT = "examples/recipes.py"
 
 
 class Recipe:
-    """A recipe after it ran: the page's names, and the last step's model and gradient."""
+    """A recipe after it ran: the script's names, and the last step's model and gradient."""
 
     def __init__(self, *headings):
-        names = run_page(PAGE, headings=["Set-up"])
+        names = run_page(SCRIPT, headings=["Set-up"])
         descend = names["descend"]
 
         def spy(loss):
@@ -29,7 +30,7 @@ class Recipe:
             descend(loss)
             self.gradient = [weight.grad for weight in names["model"].parameters()]
 
-        vars(self).update(run_page(PAGE, {**names, "descend": spy}, headings=headings))
+        vars(self).update(run_page(SCRIPT, {**names, "descend": spy}, headings=headings))
 
     def label(self):
         return (self.y[:, None] == torch.arange(self.C)).float()
@@ -54,16 +55,17 @@ def entropy(logits):
     return torch.distributions.Categorical(logits=logits).entropy()
 
 
-def test_the_page_runs_from_top_to_bottom_and_trains():
+def test_the_script_runs_from_top_to_bottom_and_trains():
     needs("timm")
-    names = run_page(PAGE)
+    names = run_page(SCRIPT)
     assert F.cross_entropy(names["model"](names["images"]), names["labels"]) < 0.5
 
 
-def test_every_block_is_under_a_heading_that_is_tested():
+def test_every_cell_with_code_is_tested():
     with open(__file__) as tests:
         source = tests.read()
-    assert [b.heading for b in python_blocks(PAGE) if f'"{b.heading}"' not in source] == []
+    headings = [cell.heading for cell in python_blocks(SCRIPT) if ast.parse(cell.code).body]
+    assert [heading for heading in headings if f'"{heading}"' not in source] == []
 
 
 def test_distillation():
@@ -145,7 +147,7 @@ def binary_losses(logits, target):
 def test_mixed_images_mix_the_targets_and_are_not_recorded(heading, losses, smoothing):
     needs("timm")
     np.random.seed(0)
-    names = run_page(PAGE, headings=["Set-up"])
+    names = run_page(SCRIPT, headings=["Set-up"])
     # Sample i is all ones in channel i, so a mixed image's channel means are its shares.
     images = torch.eye(64)[:, :, None, None].expand(-1, -1, 8, 8)
     dataset = IndexedDataset(TensorDataset(images, names["labels"]))
@@ -154,7 +156,7 @@ def test_mixed_images_mix_the_targets_and_are_not_recorded(heading, losses, smoo
     pooled.register_forward_hook(lambda _, __, shares: names.update(shares=shares))
     names |= {"model": model, "loader": DataLoader(dataset, 16, shuffle=True)}
     names["descend"] = lambda loss: steps.append((loss, names["shares"]))
-    criterion = run_page(PAGE, names, headings=["Mixed images", heading])["criterion"]
+    criterion = run_page(SCRIPT, names, headings=["Mixed images", heading])["criterion"]
 
     assert (criterion.visits == criterion.burn_in + 1).all()  # the one refresh
     torch.testing.assert_close(criterion.ema, model(images).softmax(1))
@@ -166,7 +168,7 @@ def test_mixed_images_mix_the_targets_and_are_not_recorded(heading, losses, smoo
 
 
 def test_mixed_images_are_first_refreshed_when_burn_in_ends():
-    names = run_page(PAGE, headings=["Set-up", "Mixed images"])
+    names = run_page(SCRIPT, headings=["Set-up", "Mixed images"])
     names["EPOCHS"] = 6
     criterion = names["train_mixed"](lambda x, target: (x, target), burn_in=5)
     assert (criterion.visits == criterion.burn_in + 1).all()

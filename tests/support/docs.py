@@ -1,4 +1,4 @@
-"""Runs the ``python`` blocks of a manual page, as a reader who pastes them in order would."""
+"""Runs a manual page's ``python`` blocks, or a script's ``# %%`` cells, in a reader's order."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,9 @@ ROOT = Path(__file__).parents[2]
 
 _HEADING_OR_FENCE = re.compile(
     r"^#+ (?P<heading>[^\n]+)|^```(?P<language>[^\n]*)\n(?P<code>.*?)^```", re.MULTILINE | re.DOTALL
+)
+_CELL = re.compile(
+    r"^# %% (?P<heading>[^\n]+)\n(?P<code>.*?)(?=^# %% |\Z)", re.MULTILINE | re.DOTALL
 )
 
 
@@ -25,9 +28,10 @@ class Block(NamedTuple):
 def python_blocks(page):
     """The blocks of ``page``, a path from the repository's root."""
     text, heading, blocks = (ROOT / page).read_text(encoding="utf-8"), "", []
-    for match in _HEADING_OR_FENCE.finditer(text):
+    is_script = page.endswith(".py")
+    for match in (_CELL if is_script else _HEADING_OR_FENCE).finditer(text):
         heading = match["heading"] or heading
-        if match["language"] == "python":
+        if is_script or match["language"] == "python":
             line = text.count("\n", 0, match.start("code")) + 1
             blocks.append(Block(ROOT / page, heading, line, match["code"]))
     return blocks

@@ -31,7 +31,7 @@ from ._predictions import Predictor
 from ._tasks import Task, class_count
 
 # A fine-tune is short. A language model's first predictions are already worth keeping, but a
-# classifier's new head predicts noise. docs/results.md has the measurements.
+# classifier's new head predicts noise. docs/settings.md leads to the measurements.
 _LANGUAGE_MODEL = {"gamma": 0.7, "burn_in": 0, "update_every": 1}
 _CLASSIFIER = {"burn_in": 1, "update_every": 1}
 _DRAWS = 16

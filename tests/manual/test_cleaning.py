@@ -1,4 +1,4 @@
-"""The pages on loaders and on cleaning a data set run, and do what they say."""
+"""The example of cleaning a data set runs, and does what it says."""
 
 from pathlib import Path
 
@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from softtarget_ext import SoftTargetWarning
-from tests.support.docs import python_blocks, run_page
+from tests.support.docs import run_page
 from tests.support.libraries import needs
 
 pytestmark = pytest.mark.filterwarnings("error::softtarget_ext.SoftTargetWarning")
 
-CLEANING = "docs/cleaning.md"
+CLEANING = "examples/cleaning.py"
 VERDICT = "A verdict and a count from cleanlab"
 FOLLOWING = "Following an ImageFolder that changed"
 
@@ -32,10 +32,6 @@ def misplaced(dataset):
     return {file for file in files_of(dataset) if not file.name.startswith(file.parent.name)}
 
 
-def test_the_page_on_loaders_runs():
-    assert run_page("docs/data.md")["criterion"].visits.tolist() == [6] * 50
-
-
 def test_the_misplaced_files_rank_first(trained):
     names = run_page(CLEANING, trained, headings=["When to rank"])
     assert set(map(Path, names["most_suspect"])) == misplaced(trained["train_set"])
@@ -43,7 +39,7 @@ def test_the_misplaced_files_rank_first(trained):
 
 def test_cleanlab_counts_the_misplaced_files_and_the_recipe_moves_them(trained):
     needs("cleanlab")
-    names = run_page(CLEANING, trained, headings=[VERDICT, FOLLOWING])
+    names = run_page(CLEANING, trained, headings=[VERDICT, FOLLOWING, "Resuming"])
     assert names["count"] == len(names["corrections"]) == len(misplaced(trained["train_set"])) == 12
     assert not misplaced(names["train_set"])
 
@@ -51,13 +47,12 @@ def test_cleanlab_counts_the_misplaced_files_and_the_recipe_moves_them(trained):
 def test_each_row_follows_its_file(trained):
     old, files = trained["criterion"], files_of(trained["train_set"])
     before = dict(zip(files, old.ema.clone(), strict=True))
-    saving, resuming = (block for block in python_blocks(CLEANING) if block.heading == FOLLOWING)
     names = trained | {"corrections": {0: 2}, "train": lambda *_, **__: None}
-    saving.run(names)
+    names = run_page(CLEANING, names, headings=[FOLLOWING])
     files[50].unlink()
     for name in ("a.png", "z.png"):
         files[60].with_name(name).write_bytes(files[60].read_bytes())
-    resuming.run(names)
+    names = run_page(CLEANING, names, headings=["Resuming"])
 
     criterion, now = names["criterion"], files_of(names["train_set"])
     assert criterion.visits.tolist() == [9 * (file in before) for file in now]
@@ -79,3 +74,10 @@ def test_without_reindex_a_moved_file_gives_a_warning(trained):
     moved = trained["ImageFolder"](trained["root"], trained["ToTensor"]())
     with pytest.warns(SoftTargetWarning, match=r"(?s)had label.*reindex"):
         trained["train"](trained["criterion"], moved, epochs=1)
+
+
+def test_the_script_runs_from_top_to_bottom(capsys):
+    needs("torchvision")
+    needs("cleanlab")
+    assert not run_page(CLEANING)["root"].exists()
+    assert "cleanlab counts 12 wrong labels" in capsys.readouterr().out
