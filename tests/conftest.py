@@ -1,6 +1,7 @@
 """The ``backend`` and ``world`` fixtures, the markers, and one seed for every test."""
 
 import os
+import tempfile
 
 import pytest
 import torch
@@ -9,9 +10,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from softtarget_ext import _backends
-from tests.support.backends import backend_parameters
-from tests.support.world import World
+# Ranks are killed, and would leave their files in the user's own cache.
+DATASETS_CACHE = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = DATASETS_CACHE.name
+
+from softtarget_ext import _backends  # noqa: E402
+from tests.support.backends import backend_parameters  # noqa: E402
+from tests.support.world import World  # noqa: E402
 
 
 def pytest_configure(config):

@@ -423,8 +423,8 @@ def second_backward_error() -> RuntimeError:
     """After an interrupted backward pass, autograd may not have freed the saved tensors."""
     return RuntimeError(
         "Trying to backward through the graph a second time: the first backward pass has "
-        "consumed the SoftTarget loss's saved gradient. Compute the loss again with "
-        "record=False, or pass retain_graph=True to the first backward pass"
+        "consumed the SoftTarget loss's saved gradient. Compute the loss again (with a table, "
+        "pass record=False), or pass retain_graph=True to the first backward pass"
     )
 
 

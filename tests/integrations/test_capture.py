@@ -2,7 +2,6 @@
 
 import multiprocessing
 import random
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -451,15 +450,6 @@ def test_progress_is_shown(gpt2, capsys, monkeypatch):
     monkeypatch.setattr(bars, "are_progress_bars_disabled", lambda: False)
     add_teacher_draws(TEXTS, gpt2)
     assert "Drawing from the teacher: 100%" in capsys.readouterr().err
-
-
-@pytest.mark.sweep
-def test_importing_needs_no_datasets():
-    code = (
-        "import sys; sys.modules.update(datasets=None, pyarrow=None)\n"
-        "from softtarget_ext.integrations.transformers import add_teacher_draws"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 # ---- Refusals ------------------------------------------------------------------------------------

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from softtarget_ext import DistillationLoss, SoftTargetLoss
 from tests.support.libraries import needs
 from tests.support.world import on_every_rank
 
@@ -282,6 +283,44 @@ def test_a_dropped_column_is_refused(tmp_path, column, message):
         new_trainer(tmp_path, "llama", stored("llama").remove_columns(column))
     with pytest.raises(ValueError, match=message):
         new_sft(tmp_path, conversations().remove_columns(column), **LAYOUTS["bfd"])
+
+
+def test_a_criterion_that_does_not_fit_the_data_is_refused(tmp_path):
+    data, arguments = new_data(), new_arguments(tmp_path)
+    plain, with_draws = data.pop("train_dataset"), stored("llama")
+
+    def build(dataset, **options):
+        return SoftTargetTrainer(new_model(), arguments, train_dataset=dataset, **data, **options)
+
+    for options in ({"criterion": DistillationLoss()}, {"softtarget": {"temperature": 1}}):
+        with pytest.raises(ValueError, match=f"made at temperature {TEMPERATURE:g}, but .* has 1"):
+            build(with_draws, **options)
+    with pytest.raises(ValueError, match="has no 'teacher_draws', but the criterion is a Distil"):
+        build(plain, criterion=DistillationLoss())
+    with pytest.raises(ValueError, match="has 'teacher_draws', but the criterion is a SoftTarget"):
+        build(with_draws, criterion=SoftTargetLoss(100, 24))
+    with pytest.raises(ValueError, match="a temperature is for distillation"):
+        build(plain, softtarget={"temperature": 2})
+    with pytest.raises(TypeError, match=r"refresh\(\) fills a table"):
+        build(with_draws).refresh()
+
+    own = trained(build(with_draws, criterion=DistillationLoss(temperature=TEMPERATURE)))
+    torch.testing.assert_close(
+        own.model.state_dict(), trained(build(with_draws)).model.state_dict()
+    )
+    own.train_dataset = plain
+    with pytest.raises(ValueError, match="has no 'teacher_draws'"):
+        own.train()
+
+
+@pytest.mark.parametrize("distils", [True, False])
+def test_a_resume_cannot_gain_or_lose_the_teacher(tmp_path, distils):
+    first, second = (stored("llama"), new_data()["train_dataset"])[:: 1 if distils else -1]
+    trained(new_trainer(tmp_path, "llama", first, save_strategy="steps", save_steps=2))
+    with pytest.raises(
+        ValueError, match="distilled, but" if distils else "kept a SoftTarget table"
+    ):
+        trained(new_trainer(tmp_path, "llama", second), str(tmp_path / "checkpoint-2"))
 
 
 @pytest.mark.sweep

@@ -318,7 +318,7 @@ def test_a_criterion_in_evaluation_mode_still_trains(tmp_path):
 
 def test_settings_that_mean_another_loss_are_refused(tmp_path):
     arguments = new_arguments(tmp_path)
-    with pytest.raises(TypeError, match="must be a SoftTargetLoss, got CrossEntropyLoss"):
+    with pytest.raises(TypeError, match="or a DistillationLoss, got CrossEntropyLoss"):
         new_trainer(arguments, criterion=torch.nn.CrossEntropyLoss())
     with pytest.raises(ValueError, match="reduction='mean', got 'sum'"):
         new_trainer(arguments, criterion=new_criterion(reduction="sum"))

@@ -52,11 +52,9 @@ def test_the_logits_are_made_in_chunks(tmp_path):
         mock.patch("torch.nn.functional.linear", side_effect=torch.nn.functional.linear) as linear,
     ):
         trainer.refresh()
-    head = trainer.model.lm_head.weight
-    assert (
-        max(call.args[0].shape[:-1].numel() for call in linear.mock_calls if call.args[1] is head)
-        == 5
-    )
+    head = trainer.model.lm_head.weight.data_ptr()
+    inputs = [call.args[0] for call in linear.mock_calls if call.args[1].data_ptr() == head]
+    assert max(input.shape[:-1].numel() for input in inputs) == 5
     assert_holds(trainer.criterion, predictions(trainer.model, trainer.train_dataset))
 
 

@@ -45,6 +45,7 @@ def partly_labelled(name, side="right"):
 
 def assert_as_stock(arguments, name, data, draws, kinds=(hf.Trainer, SoftTargetTrainer)):
     make, is_fused = partial(new_model, name), bool(draws) and not name.startswith("bert")
+    is_fused |= kinds[0] is not hf.Trainer  # TRL makes no logits, so a dense table gets a head too
     trainers = assert_trains_as_stock(
         arguments, make, data, {"draws": draws}, kinds, is_fused, is_all_labelled=False
     )

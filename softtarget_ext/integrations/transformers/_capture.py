@@ -13,10 +13,13 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import datasets
 import numpy as np
+import pyarrow as pa
 import torch
+from datasets.arrow_writer import ArrowWriter
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -25,13 +28,18 @@ from ..._operands import MAX_DRAWS
 from ..._ops.distillation import draw_with_seeds
 from ..._ops.linear import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
 from ..._options import checked_count, checked_temperature
+from ._column import (
+    COLUMNS,
+    DRAWS_COLUMN,
+    DRAWS_TYPE,
+    INFO_COLUMN,
+    INFO_TYPE,
+    NO_TEACHER,
+    with_draws,
+)
 from ._numbering import NO_ROW, ROWS, Collator, keeping_random_state, without
 from ._predictions import Predictor
 from ._tasks import IGNORED, Task, base_model, class_count, task_of
-
-if TYPE_CHECKING:  # both are optional
-    import pyarrow as pa
-    from datasets import Dataset
 
 # For pyarrow. A dictionary's packed indices would hide the repeats of sorted draws from zstd.
 PARQUET_OPTIONS = {"compression": "zstd", "compression_level": 9, "use_dictionary": False}
@@ -47,7 +55,7 @@ Item = Mapping[str, Any]
 
 
 def add_teacher_draws(
-    dataset: "Dataset",
+    dataset: datasets.Dataset,
     teacher: nn.Module,
     *,
     draws: int = 64,
@@ -55,7 +63,7 @@ def add_teacher_draws(
     num_classes: int | None = None,
     data_collator: Collator | None = None,
     batch_size: int = 8,
-) -> "Dataset":
+) -> datasets.Dataset:
     """``dataset`` with draws from ``teacher``'s prediction of each label, for distillation.
 
     The columns ``teacher_draws`` and ``teacher_info`` are added, or replaced. The result is
@@ -73,12 +81,6 @@ def add_teacher_draws(
         data_collator: Needed only if it makes inputs or labels that the items lack.
         batch_size: How many items the teacher runs on at once.
     """
-    import datasets
-    import pyarrow as pa
-    from datasets.arrow_writer import ArrowWriter
-
-    from ._column import COLUMNS, DRAWS_COLUMN, DRAWS_TYPE, INFO_COLUMN, INFO_TYPE
-
     if not isinstance(dataset, datasets.Dataset):
         raise TypeError(
             f"dataset must be a datasets.Dataset, got a {type(dataset).__name__}. Of a "
@@ -183,10 +185,8 @@ class Capture:
         self._predictor: Predictor | None = None
         self._classes = num_classes or 0  # until the teacher's own count is known
 
-    def __call__(self, items: "pa.Table", first_item: int = 0) -> "pa.Table":
+    def __call__(self, items: pa.Table, first_item: int = 0) -> pa.Table:
         """``items`` with the teacher's columns. Errors number the items from ``first_item``."""
-        import pyarrow as pa
-
         step, read = _SORTED_BATCHES * self._batch_size, self.columns_read(items.column_names)
         parts = ((items.slice(at, step), first_item + at) for at in range(0, len(items) or 1, step))
         return pa.concat_tables(
@@ -195,16 +195,12 @@ class Capture:
 
     def columns_read(self, names: Sequence[str]) -> list[str]:
         """Those that a trainer would keep, or all if the inputs are still to be made."""
-        from ._column import COLUMNS
-
         if not self._parameters.intersection(names).difference(_LABEL_NAMES):
             return [name for name in names if name not in COLUMNS]
         return [name for name in names if name in {*self._parameters, *_LABEL_NAMES, *_MASK_NAMES}]
 
-    def add(self, table: "pa.Table", items: Sequence[Item], first_item: int) -> "pa.Table":
+    def add(self, table: pa.Table, items: Sequence[Item], first_item: int) -> pa.Table:
         """``table`` with the draws for ``items``, which are its rows as a data loader gets them."""
-        from ._column import NO_TEACHER, with_draws
-
         labels: list[Tensor] = []
         documents: list[_Document] = []
         count = 0

@@ -192,6 +192,10 @@ def hooks_on_logits(model: nn.Module, wrapped: nn.Module) -> list[Hook]:
     ]
 
 
+def leaving_out(layer: OutputLayer | None) -> contextlib.AbstractContextManager[list[HeadOperands]]:
+    return contextlib.nullcontext([]) if layer is None else layer.left_out()
+
+
 def through_placeholder(loss: Tensor, placeholder: Tensor) -> Tensor:
     """``loss``, whose backward pass visits the layer's output, where sharding has its hooks."""
     result: Tensor = _Visit.apply(loss, placeholder)
@@ -237,7 +241,7 @@ class _TrialLogits(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         if func in (Tensor.detach, Tensor.view_as):  # as backward hooks are attached
             return result
         parts = result if isinstance(result, tuple) else [result]

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._module.distillation import DistillationLoss
 from ..._module.loss import SoftTargetLoss
 from ._draws import DRAWS
-from ._head import HeadOperands, OutputLayer, through_placeholder
+from ._head import HeadOperands, OutputLayer, leaving_out, through_placeholder
 from ._labels import NO_POSITION, Interception, LossArguments, at_positions
 from ._numbering import NO_ROW, ROWS, label_key
 from ._tasks import IGNORED
@@ -35,7 +35,7 @@ class BatchLoss:
 
     def run(self, forward: Callable[[dict[str, Any]], Any], layer: OutputLayer | None) -> Any:
         """``forward(inputs)``. With a ``layer``, the logits are never made."""
-        with layer.left_out() if layer else contextlib.nullcontext([]) as self._heads:
+        with leaving_out(layer) as self._heads:
             return Interception(self._batch, self.loss).run(forward)
 
     def loss(self, call: LossArguments, head: HeadOperands | None = None) -> Tensor:
@@ -129,8 +129,9 @@ def _call(
     criterion: Any, scores: Tensor | HeadOperands, target: Tensor, third: Tensor | None, **more: Any
 ) -> Tensor:
     """``third`` is the index, or the draws."""
+    loss: Tensor
     if isinstance(scores, Tensor):
-        loss: Tensor = criterion(scores, target, third, **more)
+        loss = criterion(scores, target, third, **more)
         return loss
     hidden, weight, bias, logit_scale, softcap = scores
     more |= {"linear_bias": bias, "logit_scale": logit_scale, "softcap": softcap}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._head import OutputLayer
+from ._head import OutputLayer, leaving_out
 from ._labels import Interception, LossArguments, as_rows, at_positions
 from ._numbering import NO_ROW, PROBABILITIES, ROWS, label_key, without
 from ._tasks import IGNORED, Task
@@ -45,7 +45,7 @@ class Predictor:
             return call.logits.new_zeros(call.target.shape if call.reduction == "none" else ())
 
         is_left_out = self._task.generates and not self._layer.obstacle(batch)
-        with self._layer.left_out() if is_left_out else contextlib.nullcontext([]) as heads:
+        with leaving_out(self._layer if is_left_out else None) as heads:
             Interception(batch, note).run(lambda inputs: self._model(**inputs))
         logits, labels, positions = calls[0][:3]
         if self._task is Task.CAUSAL and _predicts_its_inputs(batch, labels):

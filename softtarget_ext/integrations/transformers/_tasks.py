@@ -68,7 +68,7 @@ def class_count(model: nn.Module, task: Task, item: Any) -> int:
     if task.generates:
         # Not out_features, which PEFT may get wrong. A quantised weight may be packed.
         weight = getattr(output_head(base), "weight", None)
-        shape = getattr(weight, "ds_shape", getattr(weight, "shape", ()))  # under ZeRO 3
+        shape: Any = getattr(weight, "ds_shape", getattr(weight, "shape", ()))  # under ZeRO 3
         is_plain = isinstance(weight, Tensor) and weight.is_floating_point() and len(shape) == 2
         text_config = config.get_text_config(decoder=True)
         count = shape[0] if is_plain else getattr(text_config, "vocab_size", None)

@@ -293,8 +293,10 @@ class SoftTargetMixin(_Base):
         is_same_data = old is not None and dataset is self.__dataset and length == self.__length
         if old is not None and is_same_data and self.data_collator is self.__users_collator:
             return old
-        # A look at a stream's first item could use it up.
-        distils = (length is not None or not self.__has_table) and _draws.has_draws(dataset)
+        if self.__has_table and self.__options is None:  # reading an item could use a stream up
+            distils = DRAWS_COLUMN in (getattr(dataset, "column_names", None) or ())
+        else:
+            distils = _draws.has_draws(dataset)
         if hasattr(self, "criterion") and distils == self.__has_table:
             raise ValueError(
                 f"the training set has {'' if distils else 'no '}{DRAWS_COLUMN!r}, but the "
@@ -320,8 +322,8 @@ class SoftTargetMixin(_Base):
                     f"the column that add_teacher_draws stored beside {DRAWS_COLUMN!r} is gone, "
                     "and the temperature with it: keep it, or pass softtarget={'temperature': ...}"
                 )
-            settings = {"temperature": collator.temperature} | without(options, "num_classes")
-            self.criterion = DistillationLoss(**settings)
+            settings: dict[str, Any] = {"temperature": collator.temperature, **options}
+            self.criterion = DistillationLoss(**without(settings, "num_classes"))
             self.__own_choices = _checkpoints.options_of(self.criterion)
         return collator
 
