@@ -354,9 +354,8 @@ struct Hit {
 
 // Calls step(item, mass_of(item)) for the items from `first` to `count` by `stride`, and for a few
 // past the end with no mass. They go in batches, so that several loads are in flight.
-template <typename MassOf, typename Step>
+template <int kInFlight, typename MassOf, typename Step>
 SOFTTARGET_INLINE void for_each_mass(int first, int count, int stride, MassOf mass_of, Step step) {
-  constexpr int kInFlight = 4;
 #pragma unroll 1
   for (; first < count; first += kInFlight * stride) {
     float masses[kInFlight];
@@ -376,11 +375,11 @@ SOFTTARGET_INLINE void for_each_mass(int first, int count, int stride, MassOf ma
 //
 // Each aligned run of `lanes` threads, a power of two, makes one search. The whole warp must call
 // it. The line is ordered by lane, and lane l has the items l, l + lanes, and so on.
-template <typename MassOf>
+template <int kInFlight, typename MassOf>
 SOFTTARGET_INLINE Hit search(int count, float position, int lanes, MassOf mass_of) {
   const int lane = threadIdx.x & (lanes - 1);
   float start = 0, total = 0;
-  for_each_mass(lane, count, lanes, mass_of, [&](int, float mass) { total += mass; });
+  for_each_mass<kInFlight>(lane, count, lanes, mass_of, [&](int, float mass) { total += mass; });
 #pragma unroll 1
   for (int distance = 1; distance < lanes; distance *= 2) {  // an exclusive scan
     const float other = __shfl_xor_sync(~0u, total, distance);
@@ -391,7 +390,7 @@ SOFTTARGET_INLINE Hit search(int count, float position, int lanes, MassOf mass_o
   const float point = position * total;
   Hit hit = {-1, 0};
   float hit_mass = 1;
-  for_each_mass(lane, count, lanes, mass_of, [&](int item, float mass) {
+  for_each_mass<kInFlight>(lane, count, lanes, mass_of, [&](int item, float mass) {
     if (mass > 0 && start <= point) hit = {item, point - start}, hit_mass = mass;
     start += mass;
   });
@@ -412,6 +411,8 @@ SOFTTARGET_INLINE void draw_dense_segment(const DrawPlan& plan, int draws, int c
                                           const float* thread_masses, MassOf mass_of_class,
                                           int32_t* drawn) {
   using Group = typename Tiling::Group;
+  // The configs with fewer classes a thread are those that are short of registers.
+  constexpr int kInFlight = Tiling::kPerThread / 4;
   // As many lanes to a search as still let all searches run at once.
   int lanes = kWarp;
   while (lanes > 1 && lanes * (draws - plan.kept) > Group::size()) lanes /= 2;
@@ -421,9 +422,9 @@ SOFTTARGET_INLINE void draw_dense_segment(const DrawPlan& plan, int draws, int c
   for (int warp_first = plan.kept + (rank - lane) / lanes; warp_first < draws;
        warp_first += Group::size() / lanes) {
     const int draw = warp_first + lane / lanes;  // may be past the last, to keep the warp together
-    const Hit thread = search(Group::size(), plan.dense_position(draw), lanes,
-                              [&](int item) { return thread_masses[item]; });
-    const Hit hit = search(classes_per_thread, thread.position, lanes, [&](int item) {
+    const Hit thread = search<kInFlight>(Group::size(), plan.dense_position(draw), lanes,
+                                         [&](int item) { return thread_masses[item]; });
+    const Hit hit = search<kInFlight>(classes_per_thread, thread.position, lanes, [&](int item) {
       const int at = Tiling::class_of(thread.item, item);
       const float mass = mass_of_class(at < classes ? at : classes - 1);  // loads need no branch
       return at < classes ? mass : 0;
