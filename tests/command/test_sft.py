@@ -1,6 +1,5 @@
 """``softtarget sft`` against ``trl sft``, on raw data and on a captured folder."""
 
-import json
 import re
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 from softtarget_ext import DistillationLoss
-from tests.integrations.tiny import END, PAD, VOCABULARY, hf, new_tokenizer
+from tests.integrations.tiny import VOCABULARY, hf, new_tokenizer
 
 from .project import (
     CAPTURE,
@@ -41,7 +40,8 @@ MIXTURE = {
 CASES = {
     "chats": {"dataset_name": "chats", "assistant_only_loss": True, "packing": True} | EVALUATED,
     "mixture": MIXTURE | EVALUATED | {"max_length": 6, "eval_packing": True},
-    "completions": {"dataset_name": "pairs", "max_length": 8, "padding_free": True} | EVALUATED,
+    "completions": {"dataset_name": "pairs", "max_length": 8} | EVALUATED,
+    "padding-free": {"dataset_name": "pairs", "max_length": None, "padding_free": True},
 }
 MORE_CASES = {
     "whole-pairs": {"dataset_name": "pairs", "completion_only_loss": False},
@@ -148,11 +148,12 @@ def test_a_run_that_does_not_fit_the_folder_is_refused(capsys):
 def test_a_student_of_conversations_needs_their_template_and_stops_after_its_turn(capsys):
     configure(dataset_name="chats")
     run(*CAPTURE)
+    run_trl()
     tokenizer = new_tokenizer()
     tokenizer.chat_template = Path("other.jinja").read_text()
     save_model("student", tokenizer)
     assert "another chat template" in refusal(capsys, *DISTIL)
     Path("captured.jinja").write_text(CHAT_TEMPLATE)
     run(*DISTIL, "--chat_template_path", "captured.jinja")
-    generation = json.loads(Path("trained/generation_config.json").read_text())
-    assert sorted(generation["eos_token_id"]) == [PAD, END]
+    ours, trls = (hf.GenerationConfig.from_pretrained(name) for name in ("trained", "stock"))
+    assert ours.eos_token_id == trls.eos_token_id  # which in recent TRL has the end of a turn

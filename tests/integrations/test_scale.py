@@ -237,6 +237,22 @@ def test_refresh(rank, size, tmp_path, setup, kind, is_sft, when):
     torch.testing.assert_close(*weights, **CLOSE)
 
 
+@cases(("fsdp2", "tied", False), ("zero3", "untied", False), ("zero3", "tied", True))
+@on_every_rank
+def test_bfloat16_with_gradient_checkpointing(rank, size, tmp_path, setup, kind, is_sft):
+    run = Run(tmp_path, rank, size, kind, is_sft)
+    arguments = {"bf16": True, "gradient_checkpointing": True, "max_steps": 1, "learning_rate": 1.0}
+    start = dict(run.model().named_parameters())
+    stock = run.weights(setup, is_stock=True, arguments=arguments)
+    options = {"gamma": 0, "draws": 8}
+    ours = run.weights(setup, fuses=SoftTargetLoss, arguments=arguments, softtarget=options)
+    start, expected, actual = (
+        torch.cat([weights[name].flatten().float() for name in stock])
+        for weights in (start, stock, ours)
+    )
+    assert (actual - expected).norm() < 0.02 * (expected - start).norm()
+
+
 @pytest.mark.parametrize("setup", ["ddp", "fsdp2", "zero3", "compile"])
 @on_every_rank
 def test_a_hook_on_one_rank_and_evaluation_get_real_logits(rank, size, tmp_path, setup):

@@ -64,8 +64,11 @@ def test_masked_prompts_and_padding_to_a_multiple(tmp_path, side):
 def test_flattening_with_an_empty_item(tmp_path):
     items = masked_prompts()
     dataset = [*items[:4], {"input_ids": [], "labels": []}, *items[4:]]
-    collator = hf.DataCollatorWithFlattening()
-    assert_own_predictions(tmp_path, items=items, train_dataset=dataset, data_collator=collator)
+
+    def collate(items):  # older Transformers would give the empty one a label
+        return hf.DataCollatorWithFlattening()([item for item in items if item["input_ids"]])
+
+    assert_own_predictions(tmp_path, items=items, train_dataset=dataset, data_collator=collate)
 
 
 def test_labels_that_the_collator_has_shifted(tmp_path):

@@ -274,6 +274,7 @@ class SoftTargetMixin(_Base):
         """One line at the start, and one whenever the head stops or starts being fused."""
         if self.__has_table and self.criterion.draws is None and is_fused:
             is_fused, obstacle = False, "the table is dense"
+        obstacle = obstacle or "the model has not called its output layer"
         head = "the head is fused" if is_fused else f"the logits are made whole, since {obstacle}"
         if self.__announced_head is None:
             unit = "labelled tokens" if self.__task.labels_tokens else "items"
