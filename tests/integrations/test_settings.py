@@ -87,13 +87,18 @@ def test_the_table_has_as_many_classes_as_the_logits(tmp_path, is_resized, draws
         return trainer
 
     whole = build()
+    criterion = whole.criterion  # as a callback would hold it
     if refreshes:
         whole.refresh()
-    criterion = trained(whole).criterion
+    trained(whole)
     assert criterion.num_classes == VOCABULARY + 3 * is_resized
     assert (criterion.draws, criterion.beta, criterion.gamma) == (draws, 0.4, 0.25)
     assert (criterion.visits == 2 + refreshes).all()
     assert_same_run(trained(build(), str(tmp_path / "checkpoint-2")), whole)
+    if is_resized:
+        whole.model.resize_token_embeddings(VOCABULARY + 5, mean_resizing=False)
+        with pytest.raises(ValueError, match=r"now has 29 classes.*reset"):
+            whole.train()
 
 
 @pytest.mark.parametrize("refreshes", [False, True])

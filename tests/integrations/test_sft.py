@@ -175,6 +175,28 @@ def test_a_hook_on_the_model_sees_each_tokens_own_loss(tmp_path):
     torch.testing.assert_close(*seen)
 
 
+@pytest.mark.parametrize("masks", [True, False], ids=["masks-more", "unmasks"])
+def test_a_subclass_that_edits_the_labels_and_prepares_by_keyword(tmp_path, masks):
+    class Editing(SFTTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if masks:
+                inputs["labels"][:, 2] = -100
+            else:
+                is_real = inputs["attention_mask"] == 1
+                inputs["labels"] = torch.where(is_real, inputs["input_ids"], inputs["labels"])
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    class Soft(SoftTargetMixin, Editing):
+        pass
+
+    class ByKeyword(Soft):
+        def _prepare_dataset(self, *args):
+            return super()._prepare_dataset(*args[:-1], dataset_name=args[-1])
+
+    config, kinds = new_config(tmp_path), (Editing, ByKeyword)
+    assert_trains_as_stock(config, new_model, new_texts(), {"draws": 8}, kinds, True, not masks)
+
+
 def test_other_losses_are_refused(tmp_path):
     with pytest.raises(ValueError, match="loss_type='dft'"):
         SoftTargetSFTTrainer(new_model(), new_config(tmp_path, loss_type="dft"), **new_texts())

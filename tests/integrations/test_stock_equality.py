@@ -129,14 +129,90 @@ def with_logits_changed(change):
         (lambda model, z: (500 * (z / 500).tanh(), 0), False),
         (lambda model, z: (z * model.scale, 0), False),
         (lambda model, z: (z, 0.1 * z.logsumexp(-1).square().mean() * model.training), False),
-        (lambda model, z: (z + 0 * z[:, 1:2], 0), False),
+        (lambda model, z: (z + 0.1 * z[:, 1:2], 0), False),
+        (lambda model, z: (z.roll(1, 1), 0), False),
+        (lambda model, z: (z.flip(0), 0), False),
+        (lambda model, z: (z if z.shape[:2] != (2, 2) else {}["too few positions"], 0), False),
+        (lambda model, z: (setattr(model, "last", z.detach()) or z, 0), False),
         (lambda model, z: (z, 0.1 * z.argmax(-1).float().mean()), False),
     ],
-    ids=["none", "scale", "slight-cap", "learned-scale", "z-loss", "other-position", "metric"],
+    ids=[
+        "none",
+        "scale",
+        "slight-cap",
+        "learned-scale",
+        "z-loss",
+        "other-position",
+        "rolled",
+        "flipped",
+        "checks-the-shape",
+        "kept",
+        "metric",
+    ],
 )
 def test_an_unknown_use_of_the_logits_keeps_them(arguments, change, is_fused):
     make = with_logits_changed(change)
     assert_trains_as_stock(arguments, make, new_data(), SAMPLED, is_fused=is_fused)
+
+
+def test_a_later_change_to_the_logits_is_refused_before_its_step(arguments):
+    class Annealing(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.temperature = 2.0
+
+    model = with_logits_changed(lambda model, z: (z / getattr(model, "temperature", 1.0), 0))()
+    trainer = new_trainer(arguments, model=model, softtarget=SAMPLED, callbacks=[Annealing])
+    with pytest.raises(RuntimeError, match="now does something else to its logits"):
+        trainer.train()
+    assert trainer.state.global_step == 1
+
+
+def test_the_trial_leaves_no_trace_in_a_model_that_edits_and_counts(arguments):
+    class Editing(hf.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("counts", torch.zeros(config.vocab_size, dtype=torch.int64))
+
+        def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
+            input_ids //= 2
+            self.counts += torch.bincount(labels[labels >= 0], minlength=len(self.counts))
+            return super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+
+    make = partial(new_model, model_type=Editing)
+    _, ours = assert_trains_as_stock(arguments, make, new_data(), SAMPLED, is_fused=True)
+    assert type(ours.model.counts) is torch.Tensor
+
+
+def test_a_subclass_that_trains_without_dropout_still_has_its_table(arguments):
+    class Still(SoftTargetTrainer):
+        def compute_loss(self, model, *args, **kwargs):
+            return super().compute_loss(model.eval(), *args, **kwargs)
+
+    assert (trained(new_trainer(arguments, kind=Still)).criterion.visits == 2).all()
+
+
+def test_a_subclass_that_cuts_only_the_labels_is_refused(arguments):
+    class Cutting(SoftTargetTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            cut = {key: inputs[key][:, :2] for key in ("input_ids", "attention_mask", "labels")}
+            return super().compute_loss(model, inputs | cut, **kwargs)
+
+    with pytest.raises(ValueError, match=r"cut or joined.*'softtarget_rows'"):
+        new_trainer(arguments, kind=Cutting).train()
+
+
+def test_a_frozen_teachers_loss_is_not_taken_for_the_students(tmp_path):
+    teacher = new_model(seed=1).requires_grad_(False)
+
+    class Taught(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return teacher(**inputs).loss + model(**inputs).loss
+
+    class Soft(SoftTargetMixin, Taught):
+        pass
+
+    still = trained(new_trainer(new_arguments(tmp_path, learning_rate=0), kind=Soft))
+    assert_holds(still.criterion, predictions(still.model, still.train_dataset))
 
 
 @pytest.mark.parametrize("draws", [None, 8])

@@ -1,11 +1,12 @@
 """Leaves a language model's output layer out of its forward pass, for the criterion to run it.
 
 That is right only if nothing but the loss looks at the logits. A trial shows whether the model
-does, and hooks are looked for at every step.
+does. At every step, hooks are looked for, and a placeholder shows what is done to the logits.
 """
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,8 +25,10 @@ _FACTORS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multi
 _CAPS = ("final_logit_softcapping", "logits_soft_cap")
 # Far enough from zero for any cap to show, which a new model's own logits are not.
 _TRIAL_RANGE = 100.0
-# Their hooks gather and free weights, and read no values.
-_SHARDING_LIBRARIES = ("torch.distributed.", "deepspeed.")
+_PLACEHOLDER_POSITIONS = 2
+_SMALL_BUFFER = 2**20  # elements
+# Their hooks move weights and activations, and read no values.
+_BLIND_HOOKS = ("torch.distributed.", "deepspeed.", "trl.models.activation_offloading")
 
 
 class HeadOperands(NamedTuple):
@@ -36,6 +39,7 @@ class HeadOperands(NamedTuple):
     bias: Tensor | None
     logit_scale: float = 1.0
     softcap: float | None = None
+    expected: Tensor | None = None  # what those make of the layer's placeholder, if it gave one
 
     def logits(self, hidden: Tensor) -> Tensor:
         return _finish(F.linear(hidden, self.weight, self.bias), self.logit_scale, self.softcap)
@@ -79,7 +83,10 @@ class OutputLayer:
             )
             if (added := self._added_bias) is not None:
                 bias = added.to(weight) if bias is None else bias + added.to(bias)
-            calls.append(HeadOperands(hidden.flatten(0, -2), weight, bias, *self._transform))
+            expected = self._finished(placeholder.detach())
+            calls.append(
+                HeadOperands(hidden.flatten(0, -2), weight, bias, *self._transform, expected)
+            )
             return placeholder  # type: ignore[no-any-return]
 
         with self._standing_in(stand_in):
@@ -89,6 +96,12 @@ class OutputLayer:
     def _added_bias(self) -> Tensor | None:
         bias: Tensor | None = getattr(base_model(self._model), "final_logits_bias", None)
         return None if bias is None else bias.flatten()
+
+    def _finished(self, output: Tensor) -> Tensor:
+        """``[rows, classes]``: a copy of the layer's output, as the loss should get it."""
+        added = self._added_bias
+        output = output + (0 if added is None else added.to(output.device))
+        return _finish(output, *self._transform).flatten(0, -2)
 
     @contextlib.contextmanager
     def _standing_in(self, stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -108,8 +121,7 @@ class OutputLayer:
     def _trial(self, batch: Mapping[str, Any]) -> str:
         """The obstacle, if the loss sees anything but the layer's output, scaled and capped.
 
-        That output is replaced by known values for one position, so the trial needs no memory
-        for logits.
+        That output is replaced by a placeholder, so the trial needs no memory for logits.
         """
         model, base = getattr(self._model, "_orig_mod", self._model), base_model(self._model)
         outputs: list[Tensor] = []
@@ -122,8 +134,7 @@ class OutputLayer:
             if type(weight) not in (nn.Parameter, Tensor) or weight.dim() != 2:
                 raise ValueError(f"the output layer's weight is a {type(weight).__name__}")
             torch.set_grad_enabled(True)  # from here on, to see what else reaches the loss
-            values = torch.linspace(-_TRIAL_RANGE, _TRIAL_RANGE, len(weight), device=input.device)
-            outputs.append(values.expand(*input.shape[:-2], 1, -1).clone().requires_grad_())
+            outputs.append(_placeholder(input, len(weight)).requires_grad_())
             rows.append(input.shape[:-1].numel())
             return outputs[-1].clone().as_subclass(_TrialLogits)
 
@@ -134,18 +145,20 @@ class OutputLayer:
         # Inside the model's hooks, so that FSDP and DeepSpeed see a pass that ends, with no
         # gradient. A fault of another kind will come again.
         def guarded(*args: Any, forward: Any = model.forward, **kwargs: Any) -> None:
-            with contextlib.suppress(RuntimeError, ValueError, IndexError):
+            with contextlib.suppress(Exception):
                 result = forward(*args, **kwargs)
                 losses.append(result["loss"] if isinstance(result, Mapping) else result[0])
             torch.set_grad_enabled(False)
 
         def run() -> None:
             base.training = True  # for any term that it adds only in training
+            copies = {k: v.clone() if isinstance(v, Tensor) else v for k, v in batch.items()}
             with contextlib.suppress(RuntimeError):  # the pass has not reached its loss
-                Interception(batch, note).run(lambda inputs: model(**inputs))
+                Interception(copies, note).run(lambda inputs: model(**inputs))
 
         with (
             keeping_random_state(self._linear.weight.device),
+            _keeping_buffers(model),
             torch.compiler.set_stance("force_eager"),
             self._standing_in(known_values),
             _forward_replaced(model, guarded),
@@ -157,11 +170,11 @@ class OutputLayer:
         output, logits = outputs[0], calls[0].logits
         if _leaves(logits) != {id(output)} or id(output) in _leaves(losses[0]):
             return unknown  # a learned scale, or a penalty on the logits
-        if self._added_bias is not None:
-            output = output + self._added_bias.to(output.device)
+        attributes = (value for module in model.modules() for value in vars(module).values())
+        if any(isinstance(value, _TrialLogits) for value in attributes):
+            return unknown
         for self._transform in _transforms(base):
-            expected = _finish(output, *self._transform).flatten(0, -2)
-            if expected.shape == logits.shape and logits.float().allclose(expected, 1e-5, 1e-5):
+            if _is_close(logits, self._finished(output)):
                 return ""
         return unknown
 
@@ -188,12 +201,21 @@ def hooks_on_logits(model: nn.Module, wrapped: nn.Module) -> list[Hook]:
         for place, found in tables.items()
         for table in found
         for key, hook in table.items()
-        if not str(getattr(hook, "__module__", "")).startswith(_SHARDING_LIBRARIES)
+        if not str(getattr(hook, "__module__", "")).startswith(_BLIND_HOOKS)
     ]
 
 
 def leaving_out(layer: OutputLayer | None) -> contextlib.AbstractContextManager[list[HeadOperands]]:
     return contextlib.nullcontext([]) if layer is None else layer.left_out()
+
+
+def check_placeholder(logits: Tensor, head: HeadOperands) -> None:
+    if head.expected is None or not _is_close(logits, head.expected):
+        raise RuntimeError(
+            "the model now does something else to its logits than it did in the first step, which "
+            "the fused head cannot follow. To keep the logits whole, put any hook on its output "
+            "layer, such as model.get_output_embeddings().register_forward_hook(lambda *_: None)"
+        )
 
 
 def through_placeholder(loss: Tensor, placeholder: Tensor) -> Tensor:
@@ -215,8 +237,7 @@ class _LeftOut(torch.autograd.Function):
         operands = [None if each is None else each.detach() for each in (input, *kept)]
         frozen = zip(operands, ctx.needs_input_grad[1:], strict=True)
         ctx.mark_non_differentiable(*(x for x, needed in frozen if x is not None and not needed))
-        # NaN, so that no other use of the logits can pass unnoticed.
-        return input.new_full((*input.shape[:-2], 1, len(weight)), torch.nan), *operands
+        return _placeholder(input, len(weight)), *operands
 
     @staticmethod
     def backward(ctx: Any, _placeholder: Any, *gradients: Tensor | None) -> Any:
@@ -249,6 +270,36 @@ class _TrialLogits(Tensor):
         if func in (Tensor.item, Tensor.tolist) or any(part.grad_fn is None for part in plain):
             raise ValueError("the model reads its logits")
         return result
+
+
+def _placeholder(input: Tensor, classes: int) -> Tensor:
+    """The first few positions' logits. Each row differs, so that it shows if they are moved."""
+    shape = *input.shape[:-2], min(input.shape[-2], _PLACEHOLDER_POSITIONS)
+    values = torch.linspace(-_TRIAL_RANGE, _TRIAL_RANGE, classes, device=input.device)
+    values[0] = torch.nan  # so that no other use of them can pass unnoticed
+    factors = torch.linspace(1, 0.01, math.prod(shape), device=input.device)
+    return factors.view(*shape, 1) * values
+
+
+def _is_close(logits: Tensor, expected: Tensor) -> bool:
+    is_same_shape = logits.shape == expected.shape
+    return is_same_shape and logits.float().allclose(expected.to(logits.device), 1e-5, 1e-5, True)
+
+
+@contextlib.contextmanager
+def _keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """A model may count or average something in every pass."""
+    saved = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.numel() <= _SMALL_BUFFER and not buffer.is_meta
+    ]
+    try:
+        yield
+    finally:
+        for module, name, buffer, copy in saved:
+            setattr(module, name, buffer if buffer.equal(copy) else buffer.detach().copy_(copy))
 
 
 @contextlib.contextmanager

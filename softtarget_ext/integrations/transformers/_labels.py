@@ -18,6 +18,7 @@ from ._numbering import PROBABILITIES, label_key, without
 from ._tasks import IGNORED
 
 NO_POSITION = -1
+_WAS_IGNORED = -2  # in place of a position, where clamp() has made a class of an ignored label
 
 # These move the entries of their first argument, and change none.
 _MOVES = frozenset(
@@ -36,7 +37,7 @@ class LossArguments(NamedTuple):
 
     logits: Tensor  # [rows, classes], or a placeholder if the output layer was left out
     target: Tensor  # [rows], or probabilities [rows, classes]
-    positions: Tensor  # [rows]: each label's place among the batch's, flattened, or NO_POSITION
+    positions: Tensor  # [rows]: each label's place among the batch's, flattened, or negative
     weight: Tensor | None = None
     reduction: str = "mean"
     label_smoothing: float = 0.0
@@ -73,12 +74,12 @@ class Interception:
     def locate(self, labels: "WatchedLabels", ignore_index: int | None) -> tuple[Tensor, Tensor]:
         """A loss's labels as rows, and their positions.
 
-        With no ``ignore_index``, those are ignored that the batch ignores or does not have.
+        With no ``ignore_index``, those are ignored that were before they were clamped.
         """
         self._is_called = True
         target, positions = labels.as_subclass(Tensor).flatten(), labels.positions.flatten()
         original = at_positions(self._labels, positions, IGNORED)
-        is_ignored = original == IGNORED if ignore_index is None else target == ignore_index
+        is_ignored = positions == _WAS_IGNORED if ignore_index is None else target == ignore_index
         is_lost = (positions == NO_POSITION) | ((original != target) & (original != IGNORED))
         if (is_lost := is_lost & ~is_ignored).any():
             raise ValueError(
@@ -150,8 +151,10 @@ class WatchedLabels(Tensor):
             moved = F.pad(watched[0].positions, plain[1], value=NO_POSITION)
         elif type(result) is not Tensor:
             return result
-        elif result is plain[0] and isinstance(first, WatchedLabels):  # in place, or no change
+        elif args and result is plain[0]:  # in place, or no change
             return first
+        elif name == "clamp" and isinstance(first, WatchedLabels):
+            moved = first.positions.masked_fill(plain[0] == IGNORED, _WAS_IGNORED)
         elif result.shape == watched[0].positions.shape:  # locate() checks that none has moved
             moved = watched[0].positions.to(result.device, copy=True)
         else:
@@ -162,8 +165,8 @@ class WatchedLabels(Tensor):
 
 def at_positions(values: Tensor, positions: Tensor, missing: int) -> Tensor:
     """The entries of ``values``, which has one for each of the batch's labels."""
-    found = values.to(positions.device)[positions]
-    is_missing = (positions == NO_POSITION).view(-1, *[1] * (found.dim() - 1))
+    found = values.to(positions.device)[positions.clamp(min=0)]
+    is_missing = (positions < 0).view(-1, *[1] * (found.dim() - 1))
     return found.masked_fill_(is_missing, missing)
 
 

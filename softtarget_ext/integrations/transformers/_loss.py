@@ -10,8 +10,8 @@ from torch import Tensor
 from ..._module.distillation import DistillationLoss
 from ..._module.loss import SoftTargetLoss
 from ._draws import DRAWS
-from ._head import HeadOperands, OutputLayer, leaving_out, through_placeholder
-from ._labels import NO_POSITION, Interception, LossArguments, at_positions
+from ._head import HeadOperands, OutputLayer, check_placeholder, leaving_out, through_placeholder
+from ._labels import Interception, LossArguments, at_positions
 from ._numbering import NO_ROW, ROWS, label_key
 from ._tasks import IGNORED
 
@@ -29,7 +29,7 @@ class BatchLoss:
     def __init__(self, batch: Mapping[str, Any], criterion_for: Callable[[int], Criterion]) -> None:
         self._batch, self._criterion_for = batch, criterion_for
         self._heads: list[HeadOperands] = []
-        self._visited: Tensor | None = None  # by position; the last is for NO_POSITION
+        self._visited: Tensor | None = None  # by position; the last is for labels with none
         self.totals: Tensor | None = None
         self.is_fused = False
 
@@ -41,8 +41,11 @@ class BatchLoss:
     def loss(self, call: LossArguments, head: HeadOperands | None = None) -> Tensor:
         """With a ``head``, ``call.logits`` is not read."""
         if head is None and self._heads:
-            return through_placeholder(self.loss(call, self._heads.pop()), call.logits)
-        if head is None and not torch.is_grad_enabled():  # for a metric of the user's
+            head = self._heads.pop()
+            check_placeholder(call.logits, head)
+            return through_placeholder(self.loss(call, head), call.logits)
+        if head is None and not (torch.is_grad_enabled() and call.logits.requires_grad):
+            # A metric of the user's, or the loss of a frozen model beside the one that trains.
             return call.cross_entropy()
         scores = call.logits if head is None else head
         criterion = self._criterion_for(call.logits.shape[1] if head is None else len(head.weight))
@@ -71,7 +74,7 @@ class BatchLoss:
         index, is_repeat = rows.clamp(min=0), self._note_visits(positions)
         # Under left padding, a model predicts an item's first token from the padding.
         lacks_row = (rows == NO_ROW) & (target != IGNORED if target.dim() == 1 else False)
-        is_new = ~is_repeat & (positions != NO_POSITION)
+        is_new = ~is_repeat & (positions >= 0)
         has_new, has_repeats, has_unnumbered = (
             torch.stack([is_new, is_repeat, lacks_row]).any(1).tolist()
         )
@@ -103,12 +106,12 @@ class BatchLoss:
             count = self._batch[label_key(self._batch)].numel()
             self._visited = positions.new_zeros(count + 1, dtype=torch.bool)
         order = torch.arange(len(positions), device=positions.device)
-        slots = positions % len(self._visited)
+        slots = positions.where(positions >= 0, len(self._visited) - 1)
         first = order.new_empty(len(self._visited))
         first.scatter_reduce_(0, slots, order, "amin", include_self=False)
         is_repeat = self._visited[slots] | (first[slots] != order)
         self._visited[slots] = True
-        return is_repeat & (positions != NO_POSITION)
+        return is_repeat & (positions >= 0)
 
     def _on_labels_alone(
         self, like: SoftTargetLoss, scores: Tensor | HeadOperands, target: Tensor, chosen: Tensor
@@ -133,7 +136,7 @@ def _call(
     if isinstance(scores, Tensor):
         loss = criterion(scores, target, third, **more)
         return loss
-    hidden, weight, bias, logit_scale, softcap = scores
+    hidden, weight, bias, logit_scale, softcap, _ = scores
     more |= {"linear_bias": bias, "logit_scale": logit_scale, "softcap": softcap}
     with _float32_loss(hidden):
         loss = criterion.linear(hidden, weight, target, third, **more)

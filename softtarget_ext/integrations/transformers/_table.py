@@ -140,7 +140,7 @@ def from_each_rank(criterion: SoftTargetLoss, value: _Value) -> list[_Value]:
 
 def fill_table(
     criterion: SoftTargetLoss,
-    criterion_for: Callable[[int], Any],
+    fit: Callable[[int], Any],
     model: nn.Module,
     dataset: Any,
     collator: Collator,
@@ -149,7 +149,7 @@ def fill_table(
 ) -> None:
     """Observe each item's predictions and labels once. Ranks share the work.
 
-    ``criterion_for`` gives ``criterion``, or its successor for another number of classes.
+    ``fit`` is told the logits' number of classes before they are observed.
     """
     ranks = len(ranks_sharing(criterion))
     rank = dist.get_rank(criterion.process_group) if ranks > 1 else 0
@@ -168,15 +168,13 @@ def fill_table(
         predict = Predictor(model, task)
         for batch in tqdm(loader, "Filling the table", disable=is_silent):
             rows, labels, index, to_logits = predict(batch_to_device(batch, device))
-            kept, fitted = (
-                (index != NO_ROW).nonzero()[:, 0],
-                criterion_for(to_logits(rows[:0]).shape[1]),
-            )
-            for chunk in _chunks(kept, fitted, ranks, args.device):
+            fit(to_logits(rows[:0]).shape[1])
+            kept = (index != NO_ROW).nonzero()[:, 0]
+            for chunk in _chunks(kept, criterion, ranks, args.device):
                 logits = to_logits(rows[chunk]).to(args.device)
                 # Probabilities have no one label for the table to check.
                 target = None if PROBABILITIES in batch else labels[chunk].to(args.device)
-                fitted.observe(logits, index[chunk].to(args.device), target)
+                criterion.observe(logits, index[chunk].to(args.device), target)
 
     with keeping_random_state(args.device):
         in_evaluation_mode(model, observe_all)

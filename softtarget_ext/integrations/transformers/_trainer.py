@@ -29,6 +29,15 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
+_PREPARE_PARAMETERS = (
+    "dataset",
+    "processing_class",
+    "args",
+    "packing",
+    "formatting_func",
+    "dataset_name",
+)
+
 
 class SoftTargetMixin(_Base):
     """Makes a subclass of ``Trainer`` train with SoftTarget. It must come first among the bases::
@@ -134,12 +143,12 @@ class SoftTargetMixin(_Base):
         dataset = numbering.loader_dataset(without_unused_columns(self, self.train_dataset)[0])
         model: Any = self.model if teacher is None else teacher
         # A teacher's classes must not size the student's table.
-        criterion_for = self.__criterion_for if teacher is None else lambda _: self.criterion
+        fit = self.__criterion_for if teacher is None else lambda _: None
         is_in_engine = teacher is None and self.deepspeed is not None
         gathering = contextlib.nullcontext() if is_in_engine else gathering_weights(model)
         with self.accelerator.autocast(), gathering:
             _table.fill_table(
-                self.criterion, criterion_for, model, dataset, numbering, self.__task, self.args
+                self.criterion, fit, model, dataset, numbering, self.__task, self.args
             )
 
     def compute_loss(
@@ -158,7 +167,10 @@ class SoftTargetMixin(_Base):
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
 
-        if not model.training:
+        key = ROWS if self.__has_table else DRAWS
+        # A subclass may train in evaluation mode, to have no dropout.
+        if not (model.training or (key in inputs and torch.is_grad_enabled())):
+            inputs = without(inputs, key)
             labels = inputs.get("labels")
             is_float = isinstance(labels, Tensor) and labels.is_floating_point()
             if self.__task.labels_tokens or not is_float:
@@ -166,10 +178,16 @@ class SoftTargetMixin(_Base):
             # The model's own loss cannot take class probabilities.
             batch = _numbering.with_class_numbers(inputs)
             return Interception(batch, LossArguments.cross_entropy).run(forward)
-        if (key := ROWS if self.__has_table else DRAWS) not in inputs:
+        if key not in inputs:
             raise ValueError(
                 f"the batch has no {key!r}, which the trainer's own loader adds for SoftTarget: "
                 "override _get_train_sampler and not get_train_dataloader, and keep that key"
+            )
+        shape = inputs[_numbering.label_key(inputs)].shape
+        if inputs[key].shape[: len(shape)] != shape:
+            raise ValueError(
+                f"the labels have been cut or joined to {list(shape)}, but the batch's {key!r} is "
+                f"still {list(inputs[key].shape)}: do the same to it"
             )
         next_loss = stock_loss.__func__  # type: ignore[attr-defined]
         if PROBABILITIES in inputs and next_loss is not Trainer.compute_loss:
@@ -352,11 +370,15 @@ class SoftTargetMixin(_Base):
             _check_criterion(criterion, self.__collator)  # a callback may have changed it
         elif criterion.num_classes != classes and self.__options is not None:
             given = self.__options
-            if "num_classes" not in given and not _table.most_visits(criterion):
+            if _table.most_visits(criterion):
+                raise ValueError(
+                    f"the model now has {classes} classes, but the SoftTarget table holds averages "
+                    f"over {criterion.num_classes}: call trainer.criterion.reset() first"
+                )
+            if "num_classes" not in given:
                 options = _checkpoints.options_of(criterion) | {"num_classes": classes}
                 self.__rebuild(options if "draws" in given else without(options, "draws"))
-                self.__own_choices |= {"num_classes": classes, "draws": self.criterion.draws}
-                return self.__criterion_for(classes)
+                self.__own_choices |= {"num_classes": classes, "draws": criterion.draws}
         return criterion
 
     def __rebuild(self, options: Mapping[str, Any]) -> None:
@@ -364,7 +386,8 @@ class SoftTargetMixin(_Base):
         old = self.criterion
         kept = {"backend": old.backend, "process_group": old.process_group, "weight": old.weight}
         options = {**options, **kept, "device": old.visits.device}
-        self.criterion = _table.build_table(self, self.__task, old.num_samples, options)
+        # In place, since a callback may hold the criterion.
+        vars(old).update(vars(_table.build_table(self, self.__task, old.num_samples, options)))
 
     def __fingerprint(self) -> _numbering.Fingerprint:
         """Of the data that the table was filled from, even if a callback has replaced it since."""
@@ -420,16 +443,21 @@ class SoftTargetMixin(_Base):
             self.__metrics = self.__totals.take_means(self)
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *more: Any) -> Any:
-        """TRL's, which would lose the draws or leave them out of line. The last is a set's name."""
+    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's would lose the draws, or leave them out of line."""
         stock = super()._prepare_dataset  # type: ignore[misc]
+        if not _trl_head.is_sft(self):
+            return stock(*args, **kwargs)
+        given = dict(zip(_PREPARE_PARAMETERS, args, strict=False)) | kwargs
 
         def prepare(dataset: Any) -> Any:
-            return stock(dataset, processing_class, args, *more)
+            if args:
+                return stock(dataset, *args[1:], **kwargs)
+            return stock(**kwargs | {"dataset": dataset})
 
-        if more[-1] == "train" and _draws.has_draws(dataset):
-            return _draws.prepare_for_sft(prepare, dataset, args)
-        return prepare(_draws.without_draws(dataset))
+        if given.get("dataset_name") == "train" and _draws.has_draws(given["dataset"]):
+            return _draws.prepare_for_sft(prepare, given["dataset"], given["args"])
+        return prepare(_draws.without_draws(given["dataset"]))
 
     def _get_dataloader(  # type: ignore[override]
         self,

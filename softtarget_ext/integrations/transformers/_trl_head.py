@@ -73,7 +73,7 @@ class _TokenHead:
         hidden, weight, bias, labels, *options = operands
         own = sys.modules["trl.kernels"].ChunkedLogProbFunction
         log_probs, *others = own.apply(hidden, weight, bias, labels.as_subclass(Tensor), *options)
-        if isinstance(labels, WatchedLabels) and torch.is_grad_enabled():
+        if isinstance(labels, WatchedLabels) and log_probs.requires_grad:
             log_probs = -_loss_of("none", *operands)[0]
         return log_probs, *others
 
