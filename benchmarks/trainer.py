@@ -2,7 +2,8 @@
 
 python -m benchmarks.trainer
 
-Each case is a job of two CPU ranks, on one thread each, in processes of its own.
+Each case is a job of two CPU ranks, on one thread each, in processes of its own. With whole logits
+it needs about 16 GB.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import gc
 import json
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -120,6 +122,7 @@ def main(arguments: list[str] | None = None) -> None:
             *(f"{each['seconds']:.2f} s" for each in (fused, whole)),
             f"{fused['seconds'] / whole['seconds']:.2f}",
         ]
+        print(setup, *rows[setup], sep=", ", file=sys.stderr)  # in case a later case runs out
     titles = ["Peak, fused", "Whole logits", "Ratio", "Step, fused", "Whole logits", "Ratio"]
     print(results.table(titles, rows))
 

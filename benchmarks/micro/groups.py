@@ -152,7 +152,7 @@ def bench_linear(benchmark: Any, device: str, shape: str, turn: int, contender: 
 
 
 DISTILLATION_SHAPES = {
-    "cpu": ["128x8192", "512x8192", "256x50257", "64x262144"],
+    "cpu": ["128x8192", "512x8192", "256x50257"],
     "cuda": ["8192x50257"],
 }
 
