@@ -23,10 +23,12 @@ class Setting:
     burn_in: int = 2
     label_smoothing: float = 0.0
     loss_scale: float = 1.0
+    epsilon: float = 1e-8  # Adadelta's; a larger one gives longer steps
     weight_decay: float = 0.0
     flipped: float = 0.0  # the share of training labels that is replaced by another class
     held_out: float = 0.0  # the share of the training set that is kept for validation
     epochs: int = 100
+    goal: float | None = None  # a test accuracy that ends the run early
     batch_size: int = 128
     seed: int = 0
 
@@ -40,6 +42,7 @@ Experiment = dict[str, Setting]
 PLAIN = Setting()
 SOFT = Setting(method="single-pass")
 SEEDS = (0, 1, 2)
+PAST_PLATEAU = 0.92  # out of reach for a network that takes two digits for one
 
 
 def _table1(depth: int, width: int) -> Experiment:
@@ -74,6 +77,25 @@ def _seeds(settings: Experiment) -> Experiment:
         f"{name}, seed {seed}": replace(setting, seed=seed)
         for seed in SEEDS
         for name, setting in settings.items()
+    }
+
+
+def _plateau() -> Experiment:
+    plain = Setting(depth=7, dropout=0.5, epochs=30, goal=PAST_PLATEAU)
+    soft = replace(plain, method="single-pass")
+    methods = {
+        "cross-entropy": plain,
+        "SoftTarget": soft,
+        "SoftTarget, ε 1e-6": replace(soft, epsilon=1e-6),
+    }
+    return {
+        **{
+            f"Seed {seed}, {name}": replace(setting, seed=seed)
+            for name, setting in methods.items()
+            for seed in SEEDS
+        },
+        "Seed 0, SoftTarget, ε 1e-6": replace(soft, epsilon=1e-6, epochs=20, goal=None),
+        "Seed 0, SoftTarget, γ 0.25": replace(soft, gamma=0.25),
     }
 
 
@@ -117,6 +139,7 @@ VALIDATED = {
     ),
 }
 HEAVY_DROPOUT = {
+    "Cross-entropy": PLAIN,
     "Single pass": SOFT,
     "Single pass, burn-in 40": replace(SOFT, burn_in=40),
     "Algorithm 1": SOFT.as_algorithm_1(),
@@ -139,6 +162,7 @@ EXPERIMENTS: dict[str, Experiment] = {
     "controls": CONTROLS,
     "validated": _all(VALIDATED, held_out=1 / 6),
     "heavy-dropout": _all(HEAVY_DROPOUT, depth=7, dropout=0.5),
+    "plateau": _plateau(),
     "noise": _all(NOISE, flipped=0.4, epochs=40),
 }
 

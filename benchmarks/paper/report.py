@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
+from string import digits
 
 import torch
 from matplotlib.figure import Figure
@@ -14,7 +15,7 @@ from softtarget_ext.diagnostics import plot_colabel_covariance
 
 from .. import results
 from ..results import Result
-from .experiments import DEFAULT_FOLDER, EXPERIMENTS, PUBLISHED, Setting
+from .experiments import DEFAULT_FOLDER, EXPERIMENTS, PAST_PLATEAU, PUBLISHED, Setting
 from .training import CIFAR10_CLASSES
 
 Runs = dict[str, Result]
@@ -27,7 +28,7 @@ def tables(experiment: str, runs: Runs) -> list[str]:
     """The tables of one experiment, with a row for each of its runs that was saved."""
     if experiment == "validated":
         return [_table(runs, _FINAL), _table(runs, _EARLY_STOPPING)]
-    special = {"noise": _NOISE, "colabels": _COLABELS}
+    special = {"noise": _NOISE, "colabels": _COLABELS, "plateau": _PLATEAU}
     columns = special.get(experiment, _STANDARD)
     if experiment in PUBLISHED:
         published = dict(zip(EXPERIMENTS[experiment], PUBLISHED[experiment], strict=True))
@@ -65,14 +66,26 @@ def _when_stopped(metric: str) -> Callable[[Result], float]:
     return lambda run: run["test"][metric][_stopping_epoch(run)]
 
 
-def _pair_ranked(rank: int) -> Callable[[Result], str]:
+def _pair_ranked(
+    matrix: str, rank: int = 0, classes: Sequence[str] = digits
+) -> Callable[[Result], str]:
+    """The two classes that come at ``rank`` in a run's ``matrix``, by the mean of both orders."""
+
     def describe(run: Result) -> str:
-        covariance: Tensor = torch.tensor(run["colabels"]).triu()
-        values, positions = covariance.flatten().sort(descending=True, stable=True)
-        first, second = divmod(int(positions[rank]), len(covariance))
-        return f"{CIFAR10_CLASSES[first]}–{CIFAR10_CLASSES[second]} {values[rank]:.2f}"
+        entries: Tensor = torch.tensor(run.get(matrix, []))
+        if not entries.any():  # cross-entropy has no averages, nor has a run that ends in burn-in
+            return ""
+        pairs = ((entries + entries.T) / 2).triu(1)
+        values, positions = pairs.flatten().sort(descending=True, stable=True)
+        first, second = divmod(int(positions[rank]), len(pairs))
+        return f"{classes[first]}–{classes[second]} {values[rank]:.2f}"
 
     return describe
+
+
+def _past_plateau(run: Result) -> str:
+    epochs = enumerate(run["test"]["accuracy"], 1)
+    return next((str(epoch) for epoch, accuracy in epochs if accuracy >= PAST_PLATEAU), "No")
 
 
 def _cat_and_dog(run: Result) -> str:
@@ -108,8 +121,14 @@ _EARLY_STOPPING: Columns = {
 _COLABELS: Columns = {
     **_STANDARD,
     "Cat–dog": _cat_and_dog,
-    "Highest pair": _pair_ranked(0),
-    "Second": _pair_ranked(1),
+    "Highest pair": _pair_ranked("colabels", 0, CIFAR10_CLASSES),
+    "Second": _pair_ranked("colabels", 1, CIFAR10_CLASSES),
+}
+_PLATEAU: Columns = {
+    f"Reaches {PAST_PLATEAU:.0%} in epoch": _past_plateau,
+    "Last accuracy": _last("accuracy"),
+    "Most confused": _pair_ranked("confusion"),
+    "Most mixed in the averages": _pair_ranked("averages"),
 }
 
 

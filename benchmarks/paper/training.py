@@ -104,6 +104,14 @@ def calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
     return gaps.abs().sum() / len(correct)
 
 
+def mean_by_class(rows: Tensor, labels: Tensor) -> Tensor:
+    """For each class, the mean of the rows that have it as their label."""
+    means = rows.new_zeros(NUM_CLASSES, rows.shape[1])
+    return means.scatter_reduce_(
+        0, labels[:, None].expand_as(rows), rows, "mean", include_self=False
+    )
+
+
 def auroc(scores: Tensor, is_wrong: Tensor) -> float:
     """How often a wrong label scores lower than a right one; a tie counts half."""
     wrong, right = scores[is_wrong].sort().values, scores[~is_wrong]
@@ -187,7 +195,7 @@ class Run:
         return self.setting.epochs * self._batches
 
     def steps(self) -> Iterator[None]:
-        """Train, and yield after each step."""
+        """Train until the last epoch or the goal, and yield after each step."""
         step, device = self._build_step(), self._execution.device
         for epoch in range(self.setting.epochs):
             self._start_epoch(epoch)
@@ -199,6 +207,8 @@ class Run:
                 yield
             for name, split in self._scored.items():
                 self._curves[name].append(measure(self._predict(split), split.labels))
+            if self.setting.goal is not None and self._accuracy() >= self.setting.goal:
+                return
 
     def result(self) -> Result:
         """Each metric at each epoch, and what the trained network and its table show."""
@@ -206,6 +216,11 @@ class Run:
             name: dict(zip(METRICS, torch.stack(curve).T.tolist(), strict=True))
             for name, curve in self._curves.items()
         }
+        test = self._scored["test"]
+        guesses = F.one_hot(self._predict(test).argmax(1), NUM_CLASSES).float()
+        result["confusion"] = mean_by_class(guesses, test.labels).tolist()
+        if self.criterion is not None:
+            result["averages"] = mean_by_class(self.criterion.ema, self._train.labels).tolist()
         if self.setting.dataset == "cifar10":
             result["colabels"] = colabel_covariance(self._predict(self._train).softmax(1)).tolist()
         if self.setting.flipped and self.criterion is not None:
@@ -215,12 +230,15 @@ class Run:
                 result["auroc"] = auroc(issues.score, is_wrong)
         return result
 
+    def _accuracy(self) -> float:
+        return self._curves["test"][-1][METRICS.index("accuracy")].item()
+
     def _build_step(self) -> Callable[[Tensor], None]:
         setting, is_cuda = self.setting, self._execution.device.type == "cuda"
         optimizer = torch.optim.Adadelta(
             self.model.parameters(),
             rho=0.95,
-            eps=1e-8,
+            eps=setting.epsilon,
             weight_decay=setting.weight_decay,
             capturable=is_cuda,
         )

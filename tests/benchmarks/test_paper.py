@@ -108,6 +108,12 @@ def test_auroc_with_ties_is_scikit_learns():
     assert auroc(scores, is_wrong) == pytest.approx(roc_auc_score(is_wrong, -scores))
 
 
+def test_the_mean_of_a_class_without_rows_is_zero():
+    rows = torch.tensor([[1.0, 0.0], [0.2, 0.8], [0.0, 1.0]])
+    means = training.mean_by_class(rows, torch.tensor([2, 0, 2]))
+    torch.testing.assert_close(means, torch.tensor([[0.2, 0.8], [0, 0], [0.5, 0.5], *[[0, 0]] * 7]))
+
+
 def test_flipping_changes_exactly_its_share():
     labels = torch.zeros(1000, dtype=torch.int64)
     flipped = training.flip_labels(labels, 0.4, torch.Generator().manual_seed(0))
@@ -143,13 +149,37 @@ def test_ps_kd_ends_at_its_final_gamma():
 
 
 @pytest.mark.parametrize(
-    "control", [{"loss_scale": 0.5}, {"label_smoothing": 0.1}, {"weight_decay": 0.1}]
+    "control",
+    [{"loss_scale": 0.5}, {"label_smoothing": 0.1}, {"weight_decay": 0.1}, {"epsilon": 1e-10}],
 )
 @pytest.mark.parametrize("method", ["plain", "single-pass"])
 def test_a_control_slows_the_fit(control, method):
     setting = replace(TINY, method=method)
     free, held = (run.result()["test"] for run in train(setting, replace(setting, **control)))
     assert held["loss"][-1] > free["loss"][-1]
+
+
+def test_a_run_ends_with_the_first_epoch_that_reaches_its_goal():
+    data = Data(stripes(120), stripes(50))
+
+    def accuracies(goal):
+        run = Run(replace(TINY, goal=goal), data, Execution(CPU))
+        list(run.steps())
+        return run.result()["test"]["accuracy"]
+
+    whole = accuracies(None)
+    assert max(whole[:2]) < whole[2]
+    assert accuracies(whole[2]) == whole[:3]
+
+
+def test_the_report_names_two_classes_that_look_the_same():
+    images, labels = stripes(120)
+    images[labels == 9] = images[labels == 4]
+    setting = replace(TINY, method="single-pass", epsilon=1e-4, burn_in=4)
+    run = Run(setting, Data(Split(images, labels), Split(images, labels)), Execution(CPU))
+    list(run.steps())
+    (table,) = report.tables("plateau", {"Merged": {**run.result(), "device": "CPU"}})
+    assert "| Merged | No | 90.00% | 4–9 0.50 | 4–9 0." in table
 
 
 def test_validation_images_are_not_trained_on():
