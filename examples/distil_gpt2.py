@@ -20,7 +20,7 @@ parser.add_argument("--output", default="out/distilled", help="where the student
 parser.add_argument("--tokens", type=int, default=10240, help="how much of the text to use")
 parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
 parser.add_argument("--epochs", type=int, default=1)
-parser.add_argument("--gamma", type=float, default=0.5, help="the teacher's share of the loss")
+parser.add_argument("--gamma", type=float, default=0.75, help="the teacher's share of the loss")
 options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(options.student)

@@ -48,6 +48,6 @@ def test_the_python_blocks(tmp_path):
         "tokenizer": new_tokenizer(),
     }
     names = run_page("docs/distillation.md", given)
-    for trainer, gamma in ((names["trainer"], 0.9), (names["sft"], 0.5)):
+    for trainer, gamma in ((names["trainer"], 0.9), (names["sft"], 0.75)):
         assert isinstance(trainer.criterion, DistillationLoss)
         assert trainer.criterion.gamma == gamma

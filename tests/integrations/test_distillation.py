@@ -304,7 +304,9 @@ def test_a_criterion_that_does_not_fit_the_data_is_refused(tmp_path):
     with pytest.raises(TypeError, match=r"refresh\(\) fills a table"):
         build(with_draws).refresh()
 
-    own = trained(build(with_draws, criterion=DistillationLoss(temperature=TEMPERATURE)))
+    own = trained(
+        build(with_draws, criterion=DistillationLoss(gamma=0.75, temperature=TEMPERATURE))
+    )
     torch.testing.assert_close(
         own.model.state_dict(), trained(build(with_draws)).model.state_dict()
     )

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
+_TEACHERS_SHARE = 0.75  # did best for a language model; docs/settings.md has the study
 _PREPARE_PARAMETERS = (
     "dataset",
     "processing_class",
@@ -56,6 +57,7 @@ class SoftTargetMixin(_Base):
             row for each label of the training set. By default ``update_every`` is 1, and
             ``draws`` is 16 where a dense table would exceed 256 MiB. A language model has
             ``gamma=0.7`` and ``burn_in=0``, and a classifier ``gamma=0.5`` and ``burn_in=1``.
+            A language model that distils has ``gamma=0.75``.
         criterion: In place of that, a loss of your own with ``reduction="mean"``, kept outside
             the model. In sequence classification, items may name their rows of its table in an
             ``"index"``, as those of a stream must.
@@ -342,6 +344,8 @@ class SoftTargetMixin(_Base):
                     "and the temperature with it: keep it, or pass softtarget={'temperature': ...}"
                 )
             settings: dict[str, Any] = {"temperature": collator.temperature, **options}
+            if self.__task.generates:
+                settings.setdefault("gamma", _TEACHERS_SHARE)
             self.criterion = DistillationLoss(**without(settings, "num_classes"))
             self.__own_choices = _checkpoints.options_of(self.criterion)
         return collator
