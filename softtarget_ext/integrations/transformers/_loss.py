@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -132,15 +132,12 @@ def _call(
     criterion: Any, scores: Tensor | HeadOperands, target: Tensor, third: Tensor | None, **more: Any
 ) -> Tensor:
     """``third`` is the index, or the draws."""
-    loss: Tensor
     if isinstance(scores, Tensor):
-        loss = criterion(scores, target, third, **more)
-        return loss
+        return cast(Tensor, criterion(scores, target, third, **more))
     hidden, weight, bias, logit_scale, softcap, _ = scores
     more |= {"linear_bias": bias, "logit_scale": logit_scale, "softcap": softcap}
     with _float32_loss(hidden):
-        loss = criterion.linear(hidden, weight, target, third, **more)
-    return loss
+        return cast(Tensor, criterion.linear(hidden, weight, target, third, **more))
 
 
 @contextlib.contextmanager
