@@ -1,1 +1,1 @@
-"""Fine-tuning pretrained models: a language model and a text classifier."""
+"""Fine-tuning a pretrained text classifier."""

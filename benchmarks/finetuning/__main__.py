@@ -10,24 +10,20 @@ import torch
 
 from .. import results
 from .studies import DEFAULT_FOLDER, STUDIES, Setting, losses_by_rate, next_run
-from .tasks import TASKS, Task
+from .tasks import Banking77
 from .training import run
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
 
-    @functools.cache
-    def load_task(dataset: str) -> Task:
-        build, model = TASKS[dataset]
-        return build(options.data, options.model or model)
-
+    load_task = functools.cache(lambda: Banking77(options.data, options.model))
     precision = "bfloat16 autocast" if options.bfloat16 else "float32"
     machine = {"torch": torch.__version__, "precision": precision}
     studies = [STUDIES[name] for name in options.studies]
     while setting := next_run(studies, saved := results.read(options.results, Setting)):
         loss_to_beat = min(losses_by_rate(setting, saved).values(), default=math.inf)
-        result = run(load_task(setting.dataset), setting, loss_to_beat, options.bfloat16)
+        result = run(load_task(), setting, loss_to_beat, options.bfloat16)
         results.append(options.results, setting, {**machine, **result})
         losses = " ".join(f"{loss:.3f}" for loss in result["validation_loss"])
         print(f"{results.changes(setting)}: validation loss {losses}", flush=True)
@@ -41,15 +37,14 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--data",
         type=Path,
         default="data",
-        help="a folder with wikitext-2/valid.txt and test.txt, and banking77/train.csv and "
-        "test.csv (default: %(default)s)",
+        help="a folder with banking77/train.csv and test.csv (default: %(default)s)",
     )
     add("--results", type=Path, default=DEFAULT_FOLDER, help="default: %(default)s")
-    add("--model", help="a name or a folder to load in place of the study's GPT-2 or BERT model")
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    add("--model", default=model, help="a BERT model (default: %(default)s)")
     add("--bfloat16", action="store_true", help="run the trained layers under autocast")
     return parser.parse_args(arguments)
 
 
 if __name__ == "__main__":
-    torch.set_flush_denormal(True)  # a large vocabulary's softmax is full of slow subnormal numbers
     main()

@@ -1,7 +1,6 @@
 """Print the tables of every study that has saved runs."""
 
 import argparse
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -34,22 +33,20 @@ class Column(NamedTuple):
 
 def tables(study: Study, saved: Saved) -> dict[str, str]:
     """The held-out figures at the ``best`` and the ``last`` epoch, and the ``search``."""
-    groups = {"Not fine-tuned": [saved[study.untuned]]} if study.untuned in saved else {}
+    groups = {}
     for name, setting in chosen_settings(study, saved).items():
         seeds = (replace(setting, seed=seed) for seed in SEEDS)
         if group := [saved[seed] for seed in seeds if seed in saved]:
             groups[name] = group
     if not groups:
         return {}
-    is_text = study.methods[study.varied].dataset == "wikitext"
-    columns = _language_columns if is_text else _classifier_columns
     choice = {
         "Validation loss": Column(lambda run: min(run["validation_loss"]), ".3f"),
         "Epoch": Column(_best_epoch),
     }
     return {
-        "best": _table(groups, {**columns("best"), **choice}),
-        "last": _table(groups, {**columns("last"), "Table": Column(_table_size)}),
+        "best": _table(groups, {**_columns("best"), **choice}),
+        "last": _table(groups, {**_columns("last"), "Table": Column(_table_size)}),
         "search": _search_table(study, saved),
     }
 
@@ -75,15 +72,7 @@ def _search_table(study: Study, saved: Saved) -> str:
     return results.table((f"{rate:g}" for rate in rates), rows)
 
 
-def _language_columns(epoch: str) -> dict[str, Column]:
-    return {
-        "Perplexity": Column(lambda run: math.exp(run[epoch]["test"]["loss"]), ".1f"),
-        "Scaled": Column(lambda run: math.exp(run[epoch]["test"]["scaled_loss"]), ".1f"),
-        "Loss on other text": Column(lambda run: run[epoch]["other"]["loss"], ".2f"),
-    }
-
-
-def _classifier_columns(epoch: str) -> dict[str, Column]:
+def _columns(epoch: str) -> dict[str, Column]:
     def on_test(metric: str, style: str) -> Column:
         return Column(lambda run: run[epoch]["test"][metric], style)
 
@@ -97,7 +86,7 @@ def _classifier_columns(epoch: str) -> dict[str, Column]:
 
 def _best_epoch(run: Result) -> str:
     losses = run["validation_loss"]
-    return str(losses.index(min(losses)) + 1) if len(losses) > 1 else ""
+    return str(losses.index(min(losses)) + 1)
 
 
 def _table_size(run: Result) -> str:

@@ -19,20 +19,19 @@ _MOST_RATES = 6
 class Setting:
     """A data set, a loss and a learning rate."""
 
-    dataset: Literal["wikitext", "banking77"]
-    samples: int  # sequences or questions to train on
+    dataset: Literal["banking77"]
+    samples: int  # questions to train on
     epochs: int
     batch_size: int
     learning_rate: float
     seed: int = 0
     flipped: float = 0.0  # the share of labels that is replaced by another class
-    dropout: float = 0.1  # as both models were pretrained
+    dropout: float = 0.1  # as the model was pretrained
     label_smoothing: float = 0.0
     gamma: float = 0.0  # 0 is torch's cross-entropy, and the fields below are then unused
     draws: int | None = None
     burn_in: int = 0
     update_every: int = 1
-    refresh: bool = False
 
 
 Saved = Mapping[Setting, Result]
@@ -45,7 +44,6 @@ class Study:
     methods: dict[str, Setting]  # each has a search of its own, which starts at its learning rate
     variants: dict[str, Setting]  # these take the learning rate that is chosen for ``varied``
     varied: str
-    untuned: Setting | None = None
 
 
 def next_run(studies: Collection[Study], saved: Saved) -> Setting | None:
@@ -82,8 +80,6 @@ def _best_rate(start: Setting, saved: Saved) -> float | None:
 
 def _wanted(studies: Collection[Study], saved: Saved) -> Iterator[Setting]:
     for study in studies:
-        if study.untuned:
-            yield study.untuned
         for start in study.methods.values():
             yield start
             # Double or halve the best rate until both its neighbours are worse.
@@ -94,27 +90,6 @@ def _wanted(studies: Collection[Study], saved: Saved) -> Iterator[Setting]:
     for seed in SEEDS:
         for study in studies:
             yield from (replace(s, seed=seed) for s in chosen_settings(study, saved).values())
-
-
-def _language_model() -> Study:
-    plain = Setting("wikitext", samples=128, epochs=4, batch_size=4, learning_rate=5e-4)
-    soft = replace(plain, gamma=0.5, draws=16)
-    methods = {
-        "Cross-entropy": plain,
-        # A run that is stopped early never reaches its schedule's low rates. These do.
-        "Cross-entropy, 1 epoch": replace(plain, epochs=1),
-        "Cross-entropy, 2 epochs": replace(plain, epochs=2),
-        "Label smoothing 0.05": replace(plain, label_smoothing=0.05),
-        "Dropout 0.2": replace(plain, dropout=0.2),
-        "SoftTarget": soft,
-        "SoftTarget, refresh": replace(soft, refresh=True),
-    }
-    variants = {
-        "SoftTarget, γ 0.7 (default)": replace(soft, gamma=0.7),
-        "SoftTarget, 4 draws": replace(soft, draws=4),
-        "SoftTarget, dense": replace(soft, draws=None),
-    }
-    return Study(methods, variants, "SoftTarget", replace(plain, epochs=0))
 
 
 def _classifier(flipped: float) -> Study:
@@ -134,7 +109,6 @@ def _classifier(flipped: float) -> Study:
 
 
 STUDIES = {
-    "wikitext": _language_model(),
     "banking77": _classifier(flipped=0.0),
     "banking77-noisy": _classifier(flipped=0.2),
 }

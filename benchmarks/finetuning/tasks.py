@@ -1,60 +1,33 @@
-"""The data sets, and the pretrained model that each one fine-tunes.
+"""The data set, and the pretrained model that is fine-tuned on it.
 
-A model's lower layers are frozen, so a task computes their output once. Only the top is trained.
+The model's lower layers are frozen, so their output is computed once. Only the top is trained.
 """
 
 import copy
 import csv
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoTokenizer, BertModel, GPT2LMHeadModel
+from transformers import AutoTokenizer, BertModel
 
 from ..paper.training import flip_labels
 from .studies import Setting
 
 QUESTION_LENGTH = 32
-SEQUENCE_LENGTH = 64
 _VALIDATION_QUESTIONS = 768
-_SEQUENCES = {"validation": 48, "test": 128, "other": 16}
-_TRAINED_BLOCKS = 2
 
 
 class Examples(NamedTuple):
     hidden: Tensor  # the frozen layers' output, [examples, positions, width]
     lengths: Tensor  # the positions of each example that are not padding
-    labels: Tensor  # [examples], or [examples, positions]
+    labels: Tensor  # [examples]
 
     def select(self, index: Tensor) -> "Examples":
         lengths = self.lengths[index]
         return Examples(self.hidden[index, : int(lengths.max())], lengths, self.labels[index])
-
-
-class Top(nn.Module):
-    """The trained part of a model. A call on ``Examples`` returns the input of ``head``."""
-
-    head: nn.Linear
-    bfloat16 = False
-
-    def use_bfloat16(self) -> None:
-        self.bfloat16 = True
-        if not self.head.weight.requires_grad:  # autocast would convert it again at every step
-            self.head.bfloat16()
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16)
-
-
-class Task(Protocol):
-    def splits(self, setting: Setting) -> dict[str, Examples]:
-        """``train``, ``validation``, and the splits that are only scored."""
-
-    def top(self) -> Top:
-        """A new copy of the pretrained top."""
 
 
 def read_questions(root: Path, split: str) -> list[dict[str, str]]:
@@ -91,8 +64,8 @@ class Banking77:
         labels = flip_labels(train.labels, setting.flipped, generator, len(self._classes))
         return {"train": train._replace(labels=labels), **self._held_out}
 
-    def top(self) -> Top:
-        return _TopLayer(self._top_layer, len(self._classes))
+    def top(self) -> "Top":
+        return Top(self._top_layer, len(self._classes))
 
     def _encode(self, questions: list[dict[str, str]]) -> Examples:
         texts = [question["text"] for question in questions]
@@ -107,8 +80,10 @@ class Banking77:
         return Examples(hidden, lengths, torch.tensor(labels))
 
 
-class _TopLayer(Top):
+class Top(nn.Module):
     """BERT's last layer at the first position alone, which is all that the head reads."""
+
+    bfloat16 = False
 
     def __init__(self, layer: nn.Module, classes: int) -> None:
         super().__init__()
@@ -116,7 +91,11 @@ class _TopLayer(Top):
         self.dropout = nn.Dropout()
         self.head = nn.Linear(layer.output.dense.out_features, classes)
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16)
+
     def forward(self, examples: Examples) -> Tensor:
+        """The input of ``head``."""
         hidden, first = examples.hidden, examples.hidden[:, :1]
         attention = self.layer.attention.self
         query, key, value = (
@@ -128,67 +107,3 @@ class _TopLayer(Top):
         attended = F.scaled_dot_product_attention(query, key, value, is_token, dropout)
         attended = self.layer.attention.output(attended.transpose(1, 2).flatten(2), first)
         return self.dropout(self.layer.feed_forward_chunk(attended)[:, 0])
-
-
-class WikiText:
-    """A GPT-2 model on WikiText-2, with BANKING77's questions as text of another kind.
-
-    A seed draws its training text from the first half of ``valid.txt``. The rest validates.
-    """
-
-    def __init__(self, root: Path, model: str) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(model)
-        self._model = GPT2LMHeadModel.from_pretrained(model, attn_implementation="sdpa")
-        self._model.requires_grad_(False)
-        folder = root / "wikitext-2"
-        self._pool, validation = self._cut((folder / "valid.txt").read_text("utf-8")).chunk(2)
-        questions = "\n".join(question["text"] for question in read_questions(root, "test"))
-        held_out = {
-            "validation": validation,
-            "test": self._cut((folder / "test.txt").read_text("utf-8")),
-            "other": self._cut(questions),
-        }
-        self._held_out = {
-            name: self._draw(sequences, _SEQUENCES[name], seed=0)
-            for name, sequences in held_out.items()
-        }
-
-    def splits(self, setting: Setting) -> dict[str, Examples]:
-        return {"train": self._draw(self._pool, setting.samples, setting.seed), **self._held_out}
-
-    def top(self) -> Top:
-        return _TopBlocks(self._model)
-
-    def _cut(self, text: str) -> Tensor:
-        tokens = torch.tensor(self._tokenizer(text, verbose=False)["input_ids"])
-        return tokens.unfold(0, SEQUENCE_LENGTH + 1, SEQUENCE_LENGTH + 1)
-
-    def _draw(self, sequences: Tensor, count: int, seed: int) -> Examples:
-        order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(seed))
-        tokens, body = sequences[order[:count]], self._model.transformer
-        hidden = body.wte(tokens[:, :-1]) + body.wpe.weight[:SEQUENCE_LENGTH]
-        for block in body.h[:-_TRAINED_BLOCKS]:
-            hidden = block(hidden)
-        return Examples(hidden, torch.full((len(tokens),), SEQUENCE_LENGTH), tokens[:, 1:])
-
-
-class _TopBlocks(Top):
-    def __init__(self, model: GPT2LMHeadModel) -> None:
-        super().__init__()
-        body = model.transformer
-        # With no mask, "sdpa" attention is causal.
-        self.blocks = copy.deepcopy(nn.Sequential(*body.h[-_TRAINED_BLOCKS:], body.ln_f))
-        self.blocks.requires_grad_()
-        # The head is tied to the embeddings, so frozen with them. GPT-2's logits lie far below 0,
-        # where bfloat16 is coarse. Centring them leaves the softmax as it is.
-        self.head = copy.deepcopy(model.lm_head)
-        self.head.weight -= self.head.weight.mean(0)
-
-    def forward(self, examples: Examples) -> Tensor:
-        return self.blocks(examples.hidden)
-
-
-TASKS: dict[str, tuple[Callable[[Path, str], Task], str]] = {
-    "wikitext": (WikiText, "distilbert/distilgpt2"),
-    "banking77": (Banking77, "sentence-transformers/all-MiniLM-L6-v2"),
-}

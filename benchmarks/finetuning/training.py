@@ -17,8 +17,9 @@ from softtarget_ext import SoftTargetLoss
 
 from ..paper.training import calibration_error
 from ..results import Result
+from .optimizer import Optimizer
 from .studies import Setting
-from .tasks import Examples, Task, Top
+from .tasks import Banking77, Examples, Top
 
 _POSITIONS_PER_BATCH = 512
 _LOGITS_IN_CACHE = 2**16
@@ -38,19 +39,15 @@ def batches(examples: Examples) -> Iterator[Tensor]:
     yield from examples.lengths.argsort(stable=True).split(size)
 
 
-def logits_of(model: Top, batch: Examples) -> Tensor:
-    with model.autocast():
-        return model.head(model(batch)).flatten(0, -2)
-
-
 @torch.no_grad()
 def predict(model: Top, examples: Examples) -> Predictions:
     model.eval()
     predictions = Predictions([], [])
     rows = max(1, _LOGITS_IN_CACHE // model.head.out_features)
     for batch in map(examples.select, batches(examples)):
-        predictions.logits.extend(logits_of(model, batch).split(rows))
-        predictions.labels.extend(batch.labels.flatten().split(rows))
+        with model.autocast():
+            predictions.logits.extend(model.head(model(batch)).split(rows))
+        predictions.labels.extend(batch.labels.split(rows))
     return predictions
 
 
@@ -93,7 +90,7 @@ def fit_temperature(predictions: Predictions) -> float:
 
 
 def run(
-    task: Task, setting: Setting, loss_to_beat: float = math.inf, bfloat16: bool = False
+    task: Banking77, setting: Setting, loss_to_beat: float = math.inf, bfloat16: bool = False
 ) -> Result:
     """Each epoch's validation loss, and held-out figures at the best epoch and at the last.
 
@@ -104,13 +101,7 @@ def run(
     train, validation = splits.pop("train"), splits.pop("validation")
     torch.manual_seed(setting.seed)
     model = task.top()
-    if bfloat16:
-        model.use_bfloat16()
-    if not setting.epochs:
-        predictions = predict(model, validation)
-        figures = _figures(model, predictions, splits)
-        return {"validation_loss": [mean_loss(predictions)], "best": figures, "last": figures}
-
+    model.bfloat16 = bfloat16
     trainer = _Trainer(model, train, setting)
     losses: list[float] = []
     for _ in range(setting.epochs):
@@ -118,18 +109,13 @@ def run(
         predictions = predict(model, validation)
         losses.append(mean_loss(predictions))
         if losses[-1] == min(losses):
-            best_model, best_predictions = _snapshot(model), predictions
+            best_model, best_predictions = copy.deepcopy(model), predictions
     result: Result = {"validation_loss": losses, "table_bytes": trainer.table_bytes()}
     if min(losses) < loss_to_beat:
         result["best"] = result["last"] = _figures(model, predictions, splits)
         if best_predictions is not predictions:
             result["best"] = _figures(best_model, best_predictions, splits)
     return {**result, "cpu_seconds": round(time.process_time() - start)}
-
-
-def _snapshot(model: Top) -> Top:
-    frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-    return copy.deepcopy(model, frozen)
 
 
 def _figures(model: Top, validation: Predictions, splits: dict[str, Examples]) -> Result:
@@ -144,15 +130,11 @@ class _Trainer:
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = setting.dropout
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self._optimizer = torch.optim.AdamW(
-            self._weights, setting.learning_rate, weight_decay=0, fused=True
-        )
         steps = setting.epochs * math.ceil(len(train.labels) / setting.batch_size)
-        self._schedule = torch.optim.lr_scheduler.LinearLR(self._optimizer, 1, 0, steps)
+        self._optimizer = Optimizer(model, setting.learning_rate, steps)
         # A generator apart from dropout's gives every setting the same batches.
         self._generator = torch.Generator().manual_seed(setting.seed)
-        self._rows = torch.arange(train.labels.numel()).view(train.labels.shape)
+        self._rows = torch.arange(len(train.labels))
         self._criterion = self._build_criterion() if setting.gamma else None
 
     def train_epoch(self) -> None:
@@ -161,11 +143,7 @@ class _Trainer:
         for index in order.split(self._setting.batch_size):
             with self._model.autocast():
                 loss = self._loss(index)
-            loss.backward()
-            nn.utils.clip_grad_norm_(self._weights, 1.0)
-            self._optimizer.step()
-            self._schedule.step()
-            self._optimizer.zero_grad()
+            self._optimizer.descend(loss)
 
     def table_bytes(self) -> int:
         tensors = self._criterion.state_dict().values() if self._criterion else ()
@@ -178,13 +156,12 @@ class _Trainer:
             return self._criterion.linear(
                 hidden, head.weight, batch.labels, self._rows[index], linear_bias=head.bias
             )
-        logits, smoothing = head(hidden).flatten(0, -2), self._setting.label_smoothing
-        return F.cross_entropy(logits, batch.labels.flatten(), label_smoothing=smoothing)
+        logits, smoothing = head(hidden), self._setting.label_smoothing
+        return F.cross_entropy(logits, batch.labels, label_smoothing=smoothing)
 
-    @torch.no_grad()
     def _build_criterion(self) -> SoftTargetLoss:
         model, setting = self._model, self._setting
-        criterion = SoftTargetLoss(
+        return SoftTargetLoss(
             self._rows.numel(),
             model.head.out_features,
             draws=setting.draws,
@@ -193,9 +170,3 @@ class _Trainer:
             update_every=setting.update_every,
             label_smoothing=setting.label_smoothing,
         )
-        if setting.refresh:
-            model.eval()
-            for index in batches(self._train):
-                logits = logits_of(model, self._train.select(index))
-                criterion.observe(logits, self._rows[index].flatten())
-        return criterion

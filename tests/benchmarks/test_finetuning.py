@@ -1,4 +1,4 @@
-"""The fine-tuning studies, on tiny random models and made-up text."""
+"""The classifier's fine-tuning studies, on a tiny random model and made-up text."""
 
 import math
 from dataclasses import replace
@@ -8,10 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.integrations.tiny import (  # which skips, where Transformers is absent
-    SoftTargetTrainer,
     draw_tokens,
     hf,
-    new_arguments,
     new_model,
     new_tokenizer,
 )
@@ -23,7 +21,6 @@ from benchmarks.finetuning import report, studies, tasks, training
 from benchmarks.finetuning.__main__ import main
 from benchmarks.finetuning.studies import STUDIES, Setting
 
-TEXT = Setting("wikitext", samples=4, epochs=3, batch_size=4, learning_rate=0.01, dropout=0.0)
 QUESTIONS = Setting("banking77", samples=40, epochs=3, batch_size=16, learning_rate=0.01)
 COMMITTED = ROOT / "benchmarks/finetuning/results"
 
@@ -34,15 +31,11 @@ def sentences(seed, lengths):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Both data sets and both models. A question's class is its first word."""
+    """The data set and the model. A question's class is its first word."""
     root = tmp_path_factory.mktemp("finetuning")
-    for name, model in (("gpt2", "gpt2"), ("bert", "bert-classes")):
-        new_model(model, num_hidden_layers=3).save_pretrained(root / name)
-        new_tokenizer().save_pretrained(root / name)
-    for folder in ("wikitext-2", "banking77"):
-        (root / folder).mkdir()
-    for seed, split in enumerate(("valid", "test")):
-        (root / "wikitext-2" / f"{split}.txt").write_text(*sentences(seed, [800]))
+    new_model("bert-classes", num_hidden_layers=3).save_pretrained(root / "bert")
+    new_tokenizer().save_pretrained(root / "bert")
+    (root / "banking77").mkdir()
     for seed, (split, count) in enumerate((("train", 810), ("test", 60))):
         texts = sentences(seed, [2 + n % 5 for n in range(count)])
         rows = ["text,category", *(f"{text},{text.split()[0]}" for text in texts)]
@@ -51,62 +44,18 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def text_task(root):
-    return tasks.WikiText(root, root / "gpt2")
-
-
-@pytest.fixture(scope="module")
 def question_task(root):
     return tasks.Banking77(root, root / "bert")
 
 
-def sequences_of(examples, root):
-    """The whole sequences of ``valid.txt`` that have these labels, and their places in it."""
-    tokens = new_tokenizer()((root / "wikitext-2/valid.txt").read_text())["input_ids"]
-    sequences = torch.tensor(tokens).unfold(0, tasks.SEQUENCE_LENGTH + 1, tasks.SEQUENCE_LENGTH + 1)
-    places = [sequences[:, 1:].tolist().index(labels) for labels in examples.labels.tolist()]
-    return sequences[places], places
-
-
-@pytest.mark.parametrize(
-    "changes", [{}, {"gamma": 0.5}, {"gamma": 0.5, "refresh": True}, {"label_smoothing": 0.1}]
-)
-def test_a_run_ends_where_the_trainer_does_on_the_whole_model(changes, text_task, root, tmp_path):
-    setting = replace(TEXT, **changes)
-    train, validation = (text_task.splits(setting)[name] for name in ("train", "validation"))
-    model = hf.GPT2LMHeadModel.from_pretrained(root / "gpt2").requires_grad_(False)
-    for module in (*model.transformer.h[1:], model.transformer.ln_f):
-        module.requires_grad_()
-    options = {"optim": "adamw_torch", "learning_rate": 0.01, "max_grad_norm": 1}
-    trainer = SoftTargetTrainer(
-        model,
-        new_arguments(tmp_path, num_train_epochs=3, **options),
-        train_dataset=[{"input_ids": s, "labels": s} for s in sequences_of(train, root)[0]],
-        softtarget={"gamma": setting.gamma, "label_smoothing": setting.label_smoothing},
-    )
-    if setting.refresh:
-        trainer.refresh()
-    trainer.train()
-    tokens, _ = sequences_of(validation, root)
-    expected = model.eval()(tokens, labels=tokens).loss.item()
-    losses = training.run(text_task, setting)["validation_loss"]
-    assert losses[-1] == pytest.approx(expected, abs=1e-4)
-
-
-@pytest.mark.parametrize("changes", [{}, {"gamma": 0.5, "draws": 4, "refresh": True}])
-def test_bfloat16_changes_a_run_only_by_rounding(changes, text_task):
+@pytest.mark.parametrize("changes", [{}, {"gamma": 0.5, "draws": 4}])
+def test_bfloat16_changes_a_run_only_by_rounding(changes, question_task):
+    setting = replace(QUESTIONS, dropout=0.0, **changes)
     rounded, exact = (
-        training.run(text_task, replace(TEXT, **changes), bfloat16=bfloat16)["last"]["test"]["loss"]
+        training.run(question_task, setting, bfloat16=bfloat16)["last"]["test"]["loss"]
         for bfloat16 in (True, False)
     )
     assert 0 < abs(rounded - exact) < 0.01
-
-
-def test_seeds_train_on_different_text_and_never_on_the_validation_text(text_task, root):
-    splits = [text_task.splits(replace(TEXT, seed=seed)) for seed in (0, 1)]
-    first, second = (set(sequences_of(split["train"], root)[1]) for split in splits)
-    assert first != second
-    assert max(first | second) < min(sequences_of(splits[0]["validation"], root)[1])
 
 
 def test_the_classifiers_top_gives_berts_first_position(question_task, root):
@@ -152,7 +101,7 @@ def test_the_best_figures_are_those_of_the_epoch_with_the_least_validation_loss(
 
 @pytest.mark.parametrize(("best", "tried"), [(1, [1, 2, 0.5]), (0.25, [1, 2, 0.5, 0.25, 0.125])])
 def test_the_search_brackets_the_best_rate_and_then_repeats_it(best, tried):
-    start = replace(TEXT, learning_rate=1)
+    start = replace(QUESTIONS, learning_rate=1)
     study = studies.Study({"Method": start}, {"Variant": replace(start, draws=4)}, "Method")
     saved = {}
     while setting := studies.next_run([study], saved):
@@ -162,22 +111,20 @@ def test_the_search_brackets_the_best_rate_and_then_repeats_it(best, tried):
     assert runs == [(rate, 0, None) for rate in tried] + repeats[1:]
 
 
-@pytest.mark.parametrize(("start", "model"), [(TEXT, "gpt2"), (QUESTIONS, "bert")])
-def test_the_commands_train_resume_and_report(start, model, root, tmp_path, monkeypatch, capsys):
-    start = replace(start, epochs=2, gamma=0.5)
+def test_the_commands_train_resume_and_report(root, tmp_path, monkeypatch, capsys):
+    start = replace(QUESTIONS, epochs=2, gamma=0.5)
     variants = {"Sampled": replace(start, draws=4)}
-    study = studies.Study({"Dense": start}, variants, "Dense", replace(start, epochs=0))
+    study = studies.Study({"Dense": start}, variants, "Dense")
     monkeypatch.setitem(STUDIES, "tiny", study)
-    options = ["--data", str(root), "--model", str(root / model), "--results", str(tmp_path)]
+    options = ["--data", str(root), "--model", str(root / "bert"), "--results", str(tmp_path)]
     main(["tiny", *options])
-    assert len(capsys.readouterr().out.splitlines()) == len(results.read(tmp_path, Setting)) >= 9
+    assert len(capsys.readouterr().out.splitlines()) == len(results.read(tmp_path, Setting)) >= 8
     main(["tiny", *options])
     assert not capsys.readouterr().out
     report.main(["--results", str(tmp_path)])
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| Sampled")]
-    table_size = "6 kB" if start.dataset == "wikitext" else "1 kB"  # 24 bytes for 256 or 40 rows
     assert len(rows) == 2
-    assert rows[1].endswith(f"| {table_size} | 3 |")
+    assert rows[1].endswith("| 1 kB | 3 |")  # 24 bytes for each of 40 rows
 
 
 def test_the_report_refuses_an_empty_folder(tmp_path, capsys):

@@ -1,0 +1,1 @@
+"""Language models against their cheap rivals: distillation, little text, and forgetting."""
