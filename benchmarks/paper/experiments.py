@@ -94,7 +94,7 @@ def _plateau() -> Experiment:
             for name, setting in methods.items()
             for seed in SEEDS
         },
-        "Seed 0, SoftTarget, ε 1e-6": replace(soft, epsilon=1e-6, epochs=20, goal=None),
+        "Seed 0, SoftTarget, ε 1e-6": replace(soft, epsilon=1e-6, epochs=85, goal=None),
         "Seed 0, SoftTarget, γ 0.25": replace(soft, gamma=0.25),
     }
 
