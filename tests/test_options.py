@@ -11,11 +11,10 @@ from softtarget_ext._backends import BACKENDS
 from softtarget_ext._options import BACKEND_NAMES, Options, make_options
 
 DEFAULTS = make_options()._asdict()
+LOSSES = [getattr(functional, name) for name in functional.__all__ if name != "draw_classes"]
 
 
-@pytest.mark.parametrize(
-    "function", [SoftTargetLoss, *(getattr(functional, name) for name in functional.__all__)]
-)
+@pytest.mark.parametrize("function", [SoftTargetLoss, *LOSSES])
 def test_public_signatures_have_the_declared_defaults(function):
     parameters = inspect.signature(function).parameters
     defaults = {name: each.default for name, each in parameters.items() if name in DEFAULTS}

@@ -191,6 +191,7 @@ def _derived_class(cls: type, base: type) -> type:
     """A subclass of both that behaves as ``cls``. The base's methods must run on the data set."""
     names = {name for c in base.__mro__ if c not in cls.__mro__ for name in vars(c)}
     own = ChainMap(*(dict(vars(c)) for c in cls.__mro__), _FALLBACKS)
+    names.discard("__slotnames__")  # which copy and pickle leave on a class, and never inherit
     members = {name: own.get(name, _Hidden()) for name in names - _NOT_HIDDEN}
     if cls is IndexedDataset and _is_arrow_class(base):
         members |= {"remove_columns": _remove_columns, "set_transform": _set_transform}

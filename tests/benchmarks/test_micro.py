@@ -192,7 +192,8 @@ def test_the_results_file_is_whole_after_each_timing(tmp_path):
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
 def test_the_published_results_are_reported(path, tmp_path):
     report = write_report(path, tmp_path)
-    assert "share of cross-entropy's time" in report
+    is_distillation = path.stem.endswith("distillation")
+    assert ("share of `F.kl_div`" if is_distillation else "share of cross-entropy's time") in report
     assert "nan" not in report
 
 

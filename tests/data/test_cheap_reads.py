@@ -140,3 +140,11 @@ def test_batched_reads_stay_batched(is_tracked, split):
         criterion(*batch)
     criterion.refresh(nn.Identity(), loader)
     assert_filed(criterion, 2)
+
+
+def test_a_wrapper_can_be_copied_after_a_data_set_of_its_class_has_been(stored):
+    class Table(type(stored)):
+        pass
+
+    plain = copy.copy(Table(stored.data))
+    assert copy.deepcopy(IndexedDataset(plain))[2]["index"] == 2
