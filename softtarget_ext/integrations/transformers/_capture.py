@@ -25,7 +25,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..._data.refresh import in_evaluation_mode
 from ..._operands import MAX_DRAWS
-from ..._ops.distillation import draw_with_seeds
+from ..._ops.distillation import NO_TEACHER, draw_with_seeds
 from ..._ops.linear import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
 from ..._options import checked_count, checked_temperature
 from ._column import (
@@ -34,7 +34,6 @@ from ._column import (
     DRAWS_TYPE,
     INFO_COLUMN,
     INFO_TYPE,
-    NO_TEACHER,
     with_draws,
 )
 from ._numbering import NO_ROW, ROWS, Collator, keeping_random_state, without

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..._ops.distillation import NO_TEACHER
 from ._numbering import as_python
 from ._tasks import IGNORED
 
 DRAWS_COLUMN = "teacher_draws"  # an entry is the draws for predicting that label, or empty
 INFO_COLUMN = "teacher_info"  # an entry says how its draws were made
 COLUMNS = (DRAWS_COLUMN, INFO_COLUMN)
-NO_TEACHER = -1  # each draw of a label that no teacher can predict, such as a causal item's first
 
 DRAWS_TYPE = pa.list_(pa.list_(pa.int32()))
 # Parquet stores a value that repeats in next to no space.

@@ -13,11 +13,11 @@ from torch import Tensor
 from transformers import default_data_collator
 
 from ..._operands import MAX_DRAWS
+from ..._ops.distillation import NO_TEACHER
 from . import _alignment, _datasets
 from ._alignment import Misfit, Stored, joined, length_of, token_key
 from ._column import (
     DRAWS_COLUMN,
-    NO_TEACHER,
     Entries,
     Integers,
     is_displaced,

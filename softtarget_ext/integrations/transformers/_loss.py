@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._module.distillation import DistillationLoss
 from ..._module.loss import SoftTargetLoss
+from ..._ops.distillation import NO_TEACHER
 from ._draws import DRAWS
 from ._head import HeadOperands, OutputLayer, check_placeholder, leaving_out, through_placeholder
 from ._labels import Interception, LossArguments, at_positions
@@ -60,7 +61,7 @@ class BatchLoss:
         with assigned(criterion, **options):
             if isinstance(criterion, SoftTargetLoss):
                 return self._with_table(criterion, scores, call.target, call.positions)
-            drawn = at_positions(self._batch[DRAWS].flatten(0, -2), call.positions, -1)
+            drawn = at_positions(self._batch[DRAWS].flatten(0, -2), call.positions, NO_TEACHER)
             return _call(criterion, scores, call.target, drawn, totals=self.totals)
 
     def _with_table(
